@@ -1,0 +1,1 @@
+"""Saving, resuming, loading and exporting sharded weights. Private."""

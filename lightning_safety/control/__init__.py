@@ -1,0 +1,1 @@
+"""Who is who among the ranks, and how they agree. Private, and free of Lightning."""

@@ -1,0 +1,32 @@
+"""Small messages between the ranks' hosts."""
+
+from collections.abc import Sequence
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+
+class Channel:
+    """A gloo group of all ranks. Its messages never queue behind the device's work, and never wait for it.
+
+    Making one is a collective call. Without a process group, or on one rank, it sends nothing.
+    """
+
+    def __init__(self, timeout: timedelta | None = None) -> None:
+        self.size = dist.get_world_size() if dist.is_initialized() else 1
+        self.group = dist.new_group(backend="gloo", timeout=timeout) if self.size > 1 else None
+
+    def exchange(self, values: Sequence[float]) -> list[list[float]]:
+        """Every rank's values, by rank. All ranks pass equally many; integers are exact up to 2**53."""
+        if self.group is None:
+            return [list(values)]
+        mine = torch.tensor(values, dtype=torch.float64, device="cpu")
+        everyone = mine.new_empty(self.size, len(values))
+        dist.all_gather(list(everyone), mine, group=self.group)
+        return everyone.tolist()
+
+
+def name_ranks(ranks: Sequence[int]) -> str:
+    """``rank 1``, or ``ranks 0, 2, 3``."""
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"

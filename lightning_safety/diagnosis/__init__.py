@@ -1,0 +1,1 @@
+"""From logs and crash records to a named cause. Private, and free of torch."""

@@ -1,0 +1,1 @@
+"""Ways in for frameworks that build the Trainer themselves."""

@@ -1,0 +1,1 @@
+"""Measurements as plain functions. Private, and free of Lightning."""

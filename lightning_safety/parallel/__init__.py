@@ -1,0 +1,1 @@
+"""The transforms that spread a model over ranks. Private, and free of Lightning."""

@@ -1,0 +1,1 @@
+"""What the tests share: real ranks, tiny models and batches."""
