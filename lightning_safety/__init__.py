@@ -5,4 +5,6 @@ from lightning_safety.compat.python_startup import started_as_command
 # Python runs this file before the command line gets a word in, and ``diagnose`` must not wait seconds for torch. So
 # the commands import what they need themselves, and everyone else gets the public names and the strategy's name here.
 if not started_as_command():
-    import lightning  # noqa: F401
+    from lightning_safety.strategies import FSDP2SafeStrategy
+
+__all__ = ["FSDP2SafeStrategy"]

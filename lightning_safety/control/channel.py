@@ -26,6 +26,13 @@ class Channel:
         dist.all_gather(list(everyone), mine, group=self.group)
         return everyone.tolist()
 
+    def any(self, flags: Sequence[bool]) -> list[bool]:
+        """For each flag, whether any rank has set it."""
+        merged = torch.tensor(flags, dtype=torch.uint8, device="cpu")
+        if self.group is not None:
+            dist.all_reduce(merged, dist.ReduceOp.MAX, group=self.group)
+        return merged.bool().tolist()
+
 
 def name_ranks(ranks: Sequence[int]) -> str:
     """``rank 1``, or ``ranks 0, 2, 3``."""

@@ -1,0 +1,55 @@
+"""What a strategy needs of Lightning beyond its public hooks."""
+
+from typing import Any
+
+from lightning.fabric.utilities.device_dtype_mixin import _update_properties
+from lightning.fabric.utilities.distributed import (
+    _get_default_process_group_backend_for_device as default_backend,
+)
+from lightning.fabric.utilities.distributed import _init_dist_connection as connect
+from lightning.fabric.utilities.distributed import _sync_ddp_if_available as all_reduce
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.plugins.precision import Precision
+from lightning.pytorch.strategies import ParallelStrategy
+from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher
+
+__all__ = ["all_reduce", "connect", "default_backend"]
+
+
+class LaunchingStrategy(ParallelStrategy):
+    """A parallel strategy that starts its own ranks, as ``ddp`` does, unless torchrun or SLURM has."""
+
+    is_distributed = True  # has Lightning add its distributed sampler
+    num_nodes = 1
+
+    def _configure_launcher(self) -> None:
+        assert self.cluster_environment is not None
+        devices = len(self.parallel_devices or ())
+        if not self.cluster_environment.creates_processes_externally and devices * self.num_nodes > 1:
+            self._launcher = _SubprocessScriptLauncher(self.cluster_environment, devices, self.num_nodes)
+
+    def synchronise_batch_norm(self, module: LightningModule) -> None:
+        """Honour ``Trainer(sync_batchnorm=True)``."""
+        if self._layer_sync is not None:
+            self._layer_sync.apply(module)
+
+    def announce_device(self, module: LightningModule) -> None:
+        """Set ``module.device``, as ``module.to`` would, but leave offloaded shards on the host."""
+        _update_properties(module, device=self.root_device)
+
+
+def before_optimizer_step(plugin: Precision, module: LightningModule, optimizer: Any) -> None:
+    """Run the ``on_before_optimizer_step`` hooks, and then the module's gradient clipping."""
+    plugin._after_closure(module, optimizer)
+
+
+def avoid_inference_mode(trainer: Trainer) -> None:
+    """Evaluate under ``no_grad``: weights that FSDP gathers in inference mode can never be trained again."""
+    for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
+        loop.inference_mode = False
+
+
+def out_of_batches(trainer: Trainer) -> bool:
+    """Whether the running loop has handed out its last batch."""
+    loop: Any = trainer._active_loop
+    return loop._data_fetcher is not None and loop._data_fetcher.done

@@ -1,0 +1,42 @@
+"""FSDP2's hooks, driven by hand."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def enter(unit: Any, *inputs: Tensor) -> tuple[Tensor, ...]:
+    """Do what FSDP does before ``unit.forward``: gather its weights, and have backward reduce their gradients."""
+    return unit._get_fsdp_state()._pre_forward(unit, inputs, {})[0]
+
+
+def leave(unit: Any, output: Any) -> Any:
+    """Do what FSDP does after ``unit.forward``: free its weights, and have backward gather them again."""
+    return unit._get_fsdp_state()._post_forward(unit, (), output)
+
+
+def reduce_missing_gradients(unit: Any, note_used: Callable[[nn.Parameter], None]) -> None:
+    """Give the unit's unused weights a gradient of zero just before the reduction, and report the used ones.
+
+    FSDP packs only the gradients that exist, so ranks that used different weights would add up unrelated numbers.
+    """
+    group = unit._get_fsdp_state()._fsdp_param_group
+    if group is None:
+        return
+    reduce = group.post_backward
+
+    def post_backward(*arguments: Any) -> None:
+        took_part = group._training_state.name == "PRE_BACKWARD"
+        for weight in group.fsdp_params:
+            gathered = getattr(weight, "_unsharded_param", None)
+            if gathered is None or not gathered.requires_grad:
+                continue
+            if gathered.grad is not None or weight.unsharded_accumulated_grad is not None:
+                note_used(weight.sharded_param)
+            elif took_part:
+                gathered.grad = torch.zeros_like(gathered)
+        reduce(*arguments)
+
+    group.post_backward = post_backward

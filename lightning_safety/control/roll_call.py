@@ -1,0 +1,102 @@
+"""The message by which ranks make sure that they are about to do the same thing.
+
+A collective that only some ranks enter hangs, or adds up unrelated numbers. So before each batch, and wherever else
+they could part ways, all ranks say where they are. Every message has the same size, so that two ranks in different
+places still understand each other, and can raise an error that names them.
+"""
+
+import zlib
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import fields, is_dataclass
+from enum import IntEnum
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from lightning_safety.control.channel import name_ranks
+from lightning_safety.control.mesh import Mesh
+
+
+class Place(IntEnum):
+    SETUP = 0
+    TRAINING = 1
+    VALIDATION = 2
+    TEST = 3
+    PREDICTION = 4
+    CALL = 5
+    FORWARD = 6
+
+    def __str__(self) -> str:
+        inside = {self.CALL: "a call of the model outside a step", self.FORWARD: "the middle of a step"}
+        return inside.get(self, self.name.lower())
+
+
+class Report(NamedTuple):
+    """What one rank says. The meaning of ``wish`` is up to the place."""
+
+    place: int
+    out_of_batches: int = 0
+    checksum: int = 0
+    seed: int = 0
+    wish: int = 0
+
+
+class RanksOutOfStep(RuntimeError):
+    """Raised on every rank, in place of a hang or a silent drift."""
+
+
+def roll_call(mesh: Mesh, report: Report, when: str = "") -> list[Report]:
+    """Every rank's report, provided that they fit together. ``when`` places an error in time."""
+    reports = [Report(*map(int, values)) for values in mesh.channel.exchange(report)]
+    if len(places := _ranks_by(report.place for report in reports)) > 1:
+        found = " and ".join(f"{name_ranks(ranks)} at {Place(place)}" for place, ranks in places.items())
+        raise RanksOutOfStep(
+            f"The ranks are out of step{when}: {found}. The weights are sharded, so every rank must run the same "
+            "loops, and make every call of the model that happens outside a step."
+        )
+    if len(ended := _ranks_by(report.out_of_batches for report in reports)) > 1:
+        raise RanksOutOfStep(
+            f"The ranks are out of step{when}: {name_ranks(ended[True])} ran out of {Place(report.place)} batches "
+            f"before {name_ranks(ended[False])}. Give every rank the same number of batches, or end the loop in time "
+            "with the Trainer's limit_train_batches, limit_val_batches or limit_test_batches."
+        )
+    peers = mesh.topology.peers
+    for leader in range(0, len(reports), peers):
+        if len({report.checksum for report in reports[leader : leader + peers]}) > 1:
+            raise RanksOutOfStep(
+                f"The ranks are out of step{when}: {name_ranks(range(leader, leader + peers))} got different batches, "
+                "but tensor- and context-parallel peers must work on the same one. Split the data by "
+                "trainer.distributed_sampler_kwargs (rank, num_replicas), not by the global rank, and seed shuffling "
+                "and augmentation from that rank too."
+            )
+    return reports
+
+
+def checksum(batch: object, total: int = 0) -> int:
+    """A checksum of the tensors, arrays, numbers and texts in a batch."""
+    if isinstance(batch, torch.Tensor):
+        data = batch.detach().cpu().to_dense().flatten().contiguous().view(torch.uint8)
+        return zlib.crc32(data.numpy().data, checksum(tuple(batch.shape), total))
+    if isinstance(batch, np.ndarray | np.generic):
+        return checksum(batch.tolist(), total) if batch.dtype == object else zlib.crc32(batch.tobytes(), total)
+    if isinstance(batch, str | bytes | int | float):
+        return zlib.crc32(ascii(batch).encode(), total)
+    if isinstance(batch, Mapping):
+        return checksum([batch[key] for key in sorted(batch, key=str)], total)
+    if isinstance(batch, list | tuple):
+        for item in batch:
+            total = checksum(item, total)
+        return total
+    if is_dataclass(batch):
+        return checksum([getattr(batch, field.name) for field in fields(batch)], total)
+    attributes = getattr(batch, "__dict__", {})
+    return checksum([value for value in attributes.values() if isinstance(value, torch.Tensor)], total)
+
+
+def _ranks_by(values: Iterable[int]) -> dict[int, list[int]]:
+    ranks = defaultdict(list)
+    for rank, value in enumerate(values):
+        ranks[value].append(rank)
+    return ranks

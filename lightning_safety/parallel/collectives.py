@@ -1,0 +1,117 @@
+"""Differentiable collectives.
+
+Each one's backward is its true adjoint: a gather's is a reduce-scatter, a sum's is a sum, and a slice's pads with
+zeros. The peers then differentiate one function, the sum of their losses. Their losses are equal, so *the mean over
+all ranks of each rank's local gradient is the true gradient*, for every weight and whatever the model does between two
+collectives. That is why no layer needs a rule of its own, be it a norm on split heads, half a LoRA pair or a router.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_safety.compat import torch_collectives as raw
+from lightning_safety.control.mesh import Group
+
+
+def total(tensor: Tensor, group: Group) -> Tensor:
+    """The sum over the group."""
+    return tensor if group.size == 1 else _Total.apply(tensor, group.name)
+
+
+def gather(tensor: Tensor, dim: int, group: Group) -> Tensor:
+    """The group's pieces, joined along ``dim``."""
+    return tensor if group.size == 1 else _Gather.apply(tensor, dim, group.name, group.size)
+
+
+def scatter_total(tensor: Tensor, dim: int, group: Group) -> Tensor:
+    """This rank's piece of the sum over the group."""
+    return tensor if group.size == 1 else _ScatterTotal.apply(tensor, dim, group.name, group.size)
+
+
+def exchange(tensor: Tensor, split: int, join: int, group: Group) -> Tensor:
+    """Trade pieces, so that a tensor that was split along ``join`` is split along ``split`` instead."""
+    return tensor if group.size == 1 else _Exchange.apply(tensor, split, join, group.name, group.size)
+
+
+def piece(tensor: Tensor, dim: int, group: Group) -> Tensor:
+    """This rank's piece, as a copy, so that the whole can be freed."""
+    if group.size == 1:
+        return tensor
+    width = tensor.shape[dim] // group.size
+    return tensor.narrow(dim, group.rank * width, width).clone(memory_format=torch.contiguous_format)
+
+
+def pad(tensor: Tensor, dim: int, multiple: int) -> Tensor:
+    """Append zeros until ``multiple`` divides the size along ``dim``."""
+    shape = list(tensor.shape)
+    shape[dim] = -shape[dim] % multiple
+    return torch.cat([tensor, tensor.new_zeros(shape)], dim) if shape[dim] else tensor
+
+
+def _stacked(tensor: Tensor, dim: int, size: int) -> Tensor:
+    """The pieces along ``dim``, one after another in memory, which is how collectives take them."""
+    dim %= tensor.ndim
+    return tensor.unflatten(dim, (size, -1)).movedim(dim, 0).contiguous()
+
+
+def _joined(pieces: Tensor, dim: int) -> Tensor:
+    dim %= pieces.ndim - 1
+    return pieces.movedim(0, dim).flatten(dim, dim + 1).contiguous()
+
+
+def _gather(tensor: Tensor, dim: int, group: str, size: int) -> Tensor:
+    return _joined(raw.all_gather(tensor.contiguous().unsqueeze(0), group, size), dim)
+
+
+def _scatter_total(tensor: Tensor, dim: int, group: str, size: int) -> Tensor:
+    return raw.reduce_scatter(_stacked(tensor, dim, size).flatten(0, 1), group, size)
+
+
+def _exchange(tensor: Tensor, split: int, join: int, group: str, size: int) -> Tensor:
+    return _joined(raw.all_to_all(_stacked(tensor, split, size), group, size), join)
+
+
+class _Total(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, group: str) -> Tensor:
+        ctx.group = group
+        return raw.all_reduce(tensor.contiguous(), group)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        return raw.all_reduce(gradient.contiguous(), ctx.group), None
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, dim: int, group: str, size: int) -> Tensor:
+        ctx.dim, ctx.group, ctx.size = dim, group, size
+        return _gather(tensor, dim, group, size).detach()  # not a view, so that the model may edit it in place
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        return _scatter_total(gradient, ctx.dim, ctx.group, ctx.size), None, None, None
+
+
+class _ScatterTotal(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, dim: int, group: str, size: int) -> Tensor:
+        ctx.dim, ctx.group, ctx.size = dim, group, size
+        return _scatter_total(tensor, dim, group, size)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        return _gather(gradient, ctx.dim, ctx.group, ctx.size), None, None, None
+
+
+class _Exchange(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, split: int, join: int, group: str, size: int) -> Tensor:
+        ctx.split, ctx.join, ctx.group, ctx.size = split, join, group, size
+        return _exchange(tensor, split, join, group, size).detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        return _exchange(gradient, ctx.join, ctx.split, ctx.group, ctx.size), None, None, None, None

@@ -1,0 +1,86 @@
+"""What the user asked for, checked as far as it can be without a model."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+from torch import nn
+
+from lightning_safety.control.topology import Topology
+
+# For each precision: the dtype in which trained weights are kept, and the dtype in which they are used.
+PRECISIONS = {
+    "32-true": (torch.float32, torch.float32),
+    "64-true": (torch.float64, torch.float64),
+    "bf16-mixed": (torch.float32, torch.bfloat16),
+    "bf16-true": (torch.bfloat16, torch.bfloat16),
+    "16-mixed": (torch.float32, torch.float16),
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    """The strategy's arguments that shape the model; see ``FSDP2SafeStrategy`` for their meaning."""
+
+    tensor_parallel_size: int = 1
+    context_parallel_size: int = 1
+    replicate_size: int = 1
+    sequence_parallel: bool = False
+    activation_checkpointing: bool | Literal["selective"] = False
+    cpu_offload: bool = False
+    reshard_after_forward: bool = True
+    fused_loss: bool = False
+    compile: bool = False
+    wrap: tuple[type[nn.Module] | str, ...] | None = None
+    tensor_parallel_plan: Mapping[str, str] = field(default_factory=dict)
+    precision: str = "32-true"
+
+    def __post_init__(self) -> None:
+        for name in ("tensor_parallel_size", "context_parallel_size", "replicate_size"):
+            if type(size := getattr(self, name)) is not int or size < 1:
+                raise ValueError(f"{name} must be a whole number from 1 up, not {size!r}.")
+        for name in ("sequence_parallel", "cpu_offload", "reshard_after_forward", "fused_loss", "compile"):
+            if not isinstance(switch := getattr(self, name), bool):
+                raise ValueError(f"{name} must be True or False, not {switch!r}.")
+        if self.activation_checkpointing not in (False, True, "selective"):
+            raise ValueError(
+                f"activation_checkpointing must be False, True or 'selective', not {self.activation_checkpointing!r}."
+            )
+        if self.sequence_parallel and self.tensor_parallel_size == 1:
+            raise ValueError(
+                "sequence_parallel=True splits the sequence over the tensor-parallel ranks, but tensor_parallel_size "
+                "is 1. Raise it, or split the sequence with context_parallel_size."
+            )
+        for kind in self.wrap or ():
+            if not (isinstance(kind, str) or (isinstance(kind, type) and issubclass(kind, nn.Module))):
+                raise ValueError(f"wrap takes module classes or their names, not {kind!r}.")
+        if self.precision not in PRECISIONS:
+            raise ValueError(f"precision={self.precision!r} is not supported. Use one of {', '.join(PRECISIONS)}.")
+
+    @property
+    def master_dtype(self) -> torch.dtype:
+        return PRECISIONS[self.precision][0]
+
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        return PRECISIONS[self.precision][1]
+
+    @property
+    def splits_sequence(self) -> bool:
+        return self.sequence_parallel or self.context_parallel_size > 1
+
+    def autocast(self, device: torch.device) -> torch.autocast:
+        """Lets fp32 inputs and buffers meet the half-precision weights."""
+        half = self.compute_dtype.itemsize == 2
+        return torch.autocast(device.type, self.compute_dtype if half else None, enabled=half, cache_enabled=False)
+
+    def topology(self, rank: int, world_size: int) -> Topology:
+        tensor, context, replicas = self.tensor_parallel_size, self.context_parallel_size, self.replicate_size
+        if world_size % (needed := tensor * context * replicas):
+            raise ValueError(
+                f"tensor_parallel_size={tensor} x context_parallel_size={context} x replicate_size={replicas} is "
+                f"{needed}, which does not divide the number of ranks, {world_size}. Use a multiple of {needed} "
+                f"ranks, or sizes whose product divides {world_size}."
+            )
+        return Topology(rank, world_size, tensor, context, replicas)

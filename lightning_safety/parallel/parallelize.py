@@ -1,0 +1,65 @@
+"""From a plain module to one that is spread over the ranks."""
+
+from torch import nn
+
+from lightning_safety.control.mesh import Mesh
+from lightning_safety.parallel.branches import attention_modules, feed_branches
+from lightning_safety.parallel.cache import notice_cache_requests
+from lightning_safety.parallel.context import split_attention
+from lightning_safety.parallel.dropout import separate_dropout
+from lightning_safety.parallel.layout import Split, describe, lay_out
+from lightning_safety.parallel.options import Options
+from lightning_safety.parallel.recompute import recompute, take_over_from_model
+from lightning_safety.parallel.sequence import Cut, split_sequence
+from lightning_safety.parallel.session import Session
+from lightning_safety.parallel.shard import Root, cast_hidden_states, shard, unshardable
+from lightning_safety.parallel.structure import Stack, find_stacks, shared_parameters
+from lightning_safety.parallel.tensor import connect_projections, split_weights
+from lightning_safety.parallel.weights import check_weights, keep_norm_dtypes, place, place_buffers
+
+
+def parallelize(module: nn.Module, mesh: Mesh, options: Options) -> Session:
+    """Transform the module in place, on every rank. What cannot be exact raises a ``ValueError`` before any change."""
+    check_weights(module, mesh)
+    stacks = find_stacks(module, options.wrap)
+    shared, whole = shared_parameters(module, stacks), unshardable(module)
+    splits = lay_out(stacks, shared, options)
+    summary = describe(module, splits, mesh.topology, options)
+
+    place_buffers(module, mesh)
+    if options.compute_dtype.itemsize == 2:
+        keep_norm_dtypes(module)
+    inside_blocks = {p for stack in stacks for block in stack.blocks.values() for p in block.parameters()}
+    outside_blocks = [p for p in module.parameters() if p not in inside_blocks or p in shared or p in whole]
+    del inside_blocks  # each block's full weights are to be freed as soon as it is sharded
+
+    for stack, split in splits.items():
+        _transform(stack, split, shared | whole, mesh, options)
+    place(outside_blocks, mesh, options)
+    root = Root(module)
+    shard(root, mesh.all_ranks, whole, options)
+    return Session(root, stacks, mesh, options, summary)
+
+
+def _transform(stack: Stack, split: Split, left_out: set[nn.Parameter], mesh: Mesh, options: Options) -> None:
+    """Each step goes around the ones before it. Only one block at a time is whole on the device."""
+    blocks, cut = list(stack.blocks.values()), Cut.of(mesh, options)
+    if stack.model is not None:
+        cast_hidden_states(blocks[0], options.compute_dtype)
+        take_over_from_model(stack)
+        notice_cache_requests(stack)
+    for block in blocks:
+        place((parameter for parameter in block.parameters() if parameter not in left_out), mesh, options)
+        scattering: set[nn.Module] = set()
+        if split.sequence:
+            split_attention(block, stack, cut)
+            scattering = feed_branches(block, split.plan, stack, cut)
+        if split.plan:
+            connect_projections(block, split.plan, scattering, stack, mesh)
+            split_weights(block, split.plan, left_out, mesh)
+        if split.plan or split.sequence:
+            separate_dropout(block, split.plan, stack, cut, mesh)
+        recompute(block, stack, options)
+        shard(block, mesh.across_tensor if split.plan else mesh.all_ranks, left_out, options)
+    if split.sequence:
+        split_sequence(stack, cut, positioned=set(filter(attention_modules, blocks)))

@@ -1,0 +1,131 @@
+"""The stretch of time in which a sharded module can be called: a step, or one call from outside a step."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+from torch import Tensor
+
+from lightning_safety.compat import torch_fsdp
+from lightning_safety.compat.torch_autograd import in_backward
+from lightning_safety.control.mesh import Mesh
+from lightning_safety.control.roll_call import Place, Report, checksum, roll_call
+from lightning_safety.control.seeds import draw_seed, seeded
+from lightning_safety.parallel.options import Options
+from lightning_safety.parallel.shard import Root
+from lightning_safety.parallel.structure import Stack, find_models, has_forward
+from lightning_safety.parallel.turns import Tie, Turns
+from lightning_safety.parallel.unused import Usage
+from lightning_safety.parallel.wrapping import Forward, around
+
+
+class Session:
+    """Drives a parallelized module. One training step, on every rank::
+
+    with session.step(session.agree(Place.TRAINING, batch)):
+        loss = module(batch)
+        session.finish_forward()
+        with session.backward(loss) as loss:
+            loss.backward()
+
+    A call from anywhere else, ``generate`` included, is a step of its own.
+    """
+
+    def __init__(self, root: Root, stacks: Sequence[Stack], mesh: Mesh, options: Options, summary: list[str]) -> None:
+        self.mesh, self.options, self.stacks, self.summary = mesh, options, stacks, summary
+        self._root = root
+        blocks = [block for stack in stacks for block in stack.blocks.values()]
+        self._units: list[Any] = [root, *blocks]
+        self._turns = Turns(stacks, mesh)
+        self._usage = Usage(root, self._units, mesh)
+        self._in_step = self._gathered = self._finished = False
+
+        inside_blocks = {module for block in blocks for module in block.modules()}
+        for module in root.module.modules():
+            if module not in inside_blocks and has_forward(module) and next(module.parameters(), None) is not None:
+                around(module)(self._call)
+        for model in find_models(root.module):
+            if model.can_generate():
+                around(model, "generate")(self._generate)
+
+    def agree(self, place: Place, batch: object = None, out_of_batches: bool = False, when: str = "") -> int | None:
+        """Hold a roll call. Returns the seed that this rank shares with its peers, if it has any."""
+        topology = self.mesh.topology
+        shared = (checksum(batch), draw_seed()) if topology.peers > 1 else (0, 0)
+        reports = roll_call(self.mesh, Report(place, out_of_batches, *shared, wish=True), when)
+        return reports[topology.leader].seed + topology.data_rank if topology.peers > 1 else None
+
+    def randomness(self, seed: int | None) -> AbstractContextManager[None]:
+        return nullcontext() if seed is None else seeded(seed, self.mesh.device)
+
+    @contextmanager
+    def step(self, seed: int | None, backward_follows: bool = False) -> Iterator[None]:
+        """Make the weights outside the blocks whole, and give peers the same random numbers."""
+        self._in_step = True
+        try:
+            self._gather()
+            with self.randomness(seed):
+                yield
+            if not backward_follows:
+                self.rest()
+        except BaseException:
+            self._finished = True  # the other ranks may be gone: nothing collective from here on
+            self.rest()
+            raise
+        finally:
+            self._in_step = False
+
+    def finish_forward(self, flag: bool = False) -> bool:
+        """Wait until every rank has run its last block. Returns whether all of them passed the flag."""
+        self._gather()
+        self._finished = True
+        return self._turns.finish(flag)
+
+    @contextmanager
+    def backward(self, loss: Tensor, only_one: bool = True) -> Iterator[Tensor]:
+        """Yields the tensor to call backward on. With ``only_one``, no later backward needs this step's forwards."""
+        if ends := self._turns.loose_ends(with_results=only_one):
+            loss = Tie.apply(loss, *ends)
+        self._gathered = False
+        with self._usage.during_backward():
+            yield torch_fsdp.leave(self._root, loss)
+
+    def rest(self, output: object = None) -> None:
+        """Free all gathered weights, so that the module shows its sharded parameters again."""
+        if not self._gathered:
+            return
+        if not self._finished:
+            self._turns.finish()
+        self._turns.loose_ends(with_results=False)
+        self._gathered = False
+        torch_fsdp.leave(self._root, output)
+        for unit in self._units:
+            unit.reshard()
+
+    def serve(self, place: Place) -> None:
+        """Having no batch left, lend this rank's shards to the others until they have none either."""
+        while any(report.wish for report in roll_call(self.mesh, Report(place))):
+            with self.step(seed=None):
+                pass
+
+    def _gather(self) -> None:
+        if not self._gathered:
+            self._usage.look()
+            torch_fsdp.enter(self._root)
+            self._gathered, self._finished = True, False
+
+    def _call(self, inner: Forward, *args: Any, **kwargs: Any) -> Any:
+        if in_backward():  # the user's own checkpointing
+            return inner(*args, **kwargs)
+        if self._in_step:
+            self._gather()  # again, after a backward under manual optimization
+            return inner(*args, **kwargs)
+        seed = self.agree(Place.CALL, (args, kwargs))
+        with self.step(seed), self.options.autocast(self.mesh.device):
+            output = inner(*args, **kwargs)
+            self.rest(output)
+        return output
+
+    def _generate(self, inner: Forward, *args: Any, **kwargs: Any) -> Any:
+        # Ranks that finish early sit in; transformers' own way would need every rank to generate equally often.
+        return self._call(inner, *args, **(kwargs | {"synced_gpus": False}))

@@ -1,0 +1,73 @@
+"""Getting a LightningModule ready: sharded once, however many runs it goes through, and in the right mode."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
+from torch import nn
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+from lightning_safety.compat.transformers_models import is_model
+from lightning_safety.control.mesh import Mesh
+from lightning_safety.parallel.options import Options
+from lightning_safety.parallel.parallelize import parallelize
+from lightning_safety.parallel.session import Session
+from lightning_safety.parallel.shard import unshardable
+from lightning_safety.parallel.structure import find_models
+from lightning_safety.parallel.weighting import LabelCounter
+
+_KEY = "_fsdp2_safe"
+
+
+@dataclass(frozen=True)
+class Prepared:
+    session: Session
+    labels: LabelCounter
+
+
+def earlier_preparation(module: LightningModule, mesh: Mesh, options: Options) -> Prepared | None:
+    """What an earlier ``fit``, ``validate``, ``test`` or ``predict`` made of the module, if there was one."""
+    prepared: Prepared | None = vars(module).get(_KEY)
+    if prepared is None:
+        return None
+    if (prepared.session.options, prepared.session.mesh.topology) != (options, mesh.topology):
+        raise ValueError(
+            "This module is already sharded, with other options or another precision. Use the same ones, or build a "
+            "new module and load a checkpoint into it."
+        )
+    whole = unshardable(module)
+    if new := [name for name, p in module.named_parameters() if not isinstance(p, DTensor) and p not in whole]:
+        raise ValueError(
+            f"{new[0]} was made after the module had been sharded. Lightning calls configure_model before every run: "
+            "have it return at once if the model exists."
+        )
+    return prepared
+
+
+def prepare(module: LightningModule, mesh: Mesh, options: Options) -> Prepared:
+    for step in ("training_step", "validation_step", "test_step", "predict_step"):
+        if mesh.topology.peers > 1 and is_param_in_hook_signature(getattr(module, step), "dataloader_iter", True):
+            raise ValueError(
+                f"{step} takes dataloader_iter, so we cannot make sure that tensor- and context-parallel peers get "
+                "the same batch. Have it take the batch."
+            )
+    prepared = vars(module)[_KEY] = Prepared(parallelize(module, mesh, options), LabelCounter(module))
+    return prepared
+
+
+def wake_trained_models(module: nn.Module, optimizers: Sequence[Optimizer]) -> list[str]:
+    """Put the models that are trained into train mode; transformers loads them in eval mode. Frozen ones stay."""
+    trained = {p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]}
+
+    def is_trained(model: nn.Module) -> bool:
+        return any(parameter.requires_grad and parameter in trained for parameter in model.parameters())
+
+    asleep = [model for model in find_models(module) if not model.training and is_trained(model)]
+    for model in asleep:
+        model.train()
+        for part in model.modules():
+            if is_model(part) and not is_trained(part):
+                part.eval()
+    return [f"{type(model).__name__} came in eval mode, and was put into train mode" for model in asleep]

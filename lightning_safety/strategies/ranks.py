@@ -1,0 +1,112 @@
+"""Starting the ranks, and Lightning's collectives with every batch counted once."""
+
+from datetime import timedelta
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from lightning.fabric.utilities.seed import reset_seed
+from lightning.pytorch.utilities import rank_zero_only
+from torch import Tensor
+from torchmetrics import Metric
+from torchmetrics.utilities.distributed import gather_all_tensors
+from typing_extensions import override
+
+from lightning_safety.compat import lightning_trainer
+from lightning_safety.control.mesh import Mesh, build_mesh
+from lightning_safety.control.topology import Topology
+from lightning_safety.parallel.options import Options
+
+T = TypeVar("T")
+
+
+class MeshStrategy(lightning_trainer.LaunchingStrategy):
+    """Tensor- and context-parallel peers see the same batch, so sums and gathers take only their leader's value."""
+
+    _mesh: Mesh
+
+    def __init__(self, options: Options, timeout: timedelta, process_group_backend: str | None) -> None:
+        super().__init__()
+        self._options, self._timeout, self._backend = options, timeout, process_group_backend
+
+    @property
+    def _topology(self) -> Topology:
+        return self._options.topology(self.global_rank, self.world_size)
+
+    @property
+    @override
+    def root_device(self) -> torch.device:
+        assert self.parallel_devices is not None
+        return self.parallel_devices[self.local_rank]
+
+    @property
+    @override
+    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        return {"num_replicas": self._topology.data_size, "rank": self._topology.data_rank}
+
+    def set_world_ranks(self) -> None:
+        if self.cluster_environment is not None:
+            devices = len(self.parallel_devices or ())
+            self.cluster_environment.set_global_rank(self.node_rank * devices + self.local_rank)
+            self.cluster_environment.set_world_size(self.num_nodes * devices)
+        rank_zero_only.rank = self.global_rank
+
+    @override
+    def setup_environment(self) -> None:
+        super().setup_environment()
+        assert self.cluster_environment is not None
+        reset_seed()
+        self.set_world_ranks()
+        topology = self._topology
+        backend = self._backend or lightning_trainer.default_backend(self.root_device)
+        lightning_trainer.connect(self.cluster_environment, backend, timeout=self._timeout)
+        self._mesh = build_mesh(topology, self.root_device, self._timeout)
+
+    @override
+    def barrier(self, name: str | None = None) -> None:
+        if dist.is_initialized():
+            dist.barrier(device_ids=[self.root_device.index] if dist.get_backend() == "nccl" else None)
+
+    @override
+    def broadcast(self, obj: T, src: int = 0) -> T:
+        box = [obj]
+        if dist.is_initialized():
+            dist.broadcast_object_list(box, src)
+        return box[0]
+
+    @override
+    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        if not isinstance(tensor, Tensor):
+            return tensor
+        sums = reduce_op.lower() == "sum" if isinstance(reduce_op, str) else reduce_op == dist.ReduceOp.SUM
+        if sums and self._spans_peers(group) and not self._topology.is_leader:
+            tensor.zero_()
+        return lightning_trainer.all_reduce(tensor, group, reduce_op)
+
+    @override
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        votes = torch.tensor(int(decision), device=self.root_device)
+        return bool(self.reduce(votes, reduce_op="min" if all else "max"))
+
+    @override
+    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+        gathered = super().all_gather(tensor, group, sync_grads)
+        return gathered[:: self._topology.peers] if self._spans_peers(group) else gathered
+
+    def _spans_peers(self, group: Any) -> bool:
+        return dist.is_initialized() and self._topology.peers > 1 and group in (None, dist.group.WORLD)
+
+    def _count_metrics_once(self) -> None:
+        assert self.lightning_module is not None
+        if self._topology.peers == 1:
+            return
+        held = [value for callback in self.lightning_module.trainer.callbacks for value in vars(callback).values()]
+        for holder in (self.lightning_module, *held):
+            for metric in holder.modules() if isinstance(holder, torch.nn.Module) else ():
+                if isinstance(metric, Metric) and metric.process_group is None and metric.dist_sync_fn is None:
+                    metric.dist_sync_fn = partial(_gather_from_leaders, self._topology.peers)
+
+
+def _gather_from_leaders(peers: int, state: Tensor, group: Any = None) -> list[Tensor]:
+    return gather_all_tensors(state, group)[::peers]
