@@ -1,9 +1,12 @@
 """The command line. Each command imports its work when it runs, so that none waits for another's libraries."""
 
 import sys
-from argparse import ArgumentParser
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Sequence
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
+
+if TYPE_CHECKING:
+    from lightning_safety.parallel.options import Options
 
 PROGRAM = "lightning-safety"
 
@@ -34,6 +37,38 @@ def _complain(reason: object, status: int) -> int:
 class _OneLineParser(ArgumentParser):
     def error(self, message: str) -> NoReturn:
         sys.exit(_complain(f"{message}. See '{self.prog} --help'.", status=2))
+
+
+def _declare_model_and_layout(parser: ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a hub name, or a folder with a config.json")
+    parser.add_argument("--trust-remote-code", action="store_true", help="run the code that the model brings")
+    layout = parser.add_argument_group("layout")
+    layout.add_argument("--tp-size", type=_count, default=1, metavar="N", help="tensor_parallel_size")
+    layout.add_argument("--cp-size", type=_count, default=1, metavar="N", help="context_parallel_size")
+    layout.add_argument("--sequence-parallel", action="store_true", help="sequence_parallel=True")
+    layout.add_argument("--enable-grad-ckpt", action="store_true", help="activation_checkpointing=True")
+    layout.add_argument("--cpu-offload", action="store_true", help="cpu_offload=True")
+    layout.add_argument("--fused-loss", action="store_true", help="fused_loss=True")
+
+
+def _layout(arguments: Namespace, precision: str = "32-true") -> "Options":
+    from lightning_safety.parallel.options import Options
+
+    return Options(
+        tensor_parallel_size=arguments.tp_size,
+        context_parallel_size=arguments.cp_size,
+        sequence_parallel=arguments.sequence_parallel,
+        activation_checkpointing=arguments.enable_grad_ckpt,
+        cpu_offload=arguments.cpu_offload,
+        fused_loss=arguments.fused_loss,
+        precision=precision,
+    )
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise ArgumentTypeError(f"{text!r} is not a whole number from 1 up")
+    return int(text)
 
 
 # Each command has a summary, and a function that declares its arguments and sets ``run`` to what returns its status.
