@@ -5,6 +5,20 @@ from lightning_safety.compat.python_startup import started_as_command
 # Python runs this file before the command line gets a word in, and ``diagnose`` must not wait seconds for torch. So
 # the commands import what they need themselves, and everyone else gets the public names and the strategy's name here.
 if not started_as_command():
+    from lightning_safety.callbacks import (
+        GradientHealthMonitor,
+        MemoryMonitor,
+        PreemptionCheckpoint,
+        ThroughputMeter,
+        safety_callbacks,
+    )
     from lightning_safety.strategies import FSDP2SafeStrategy
 
-__all__ = ["FSDP2SafeStrategy"]
+__all__ = [
+    "FSDP2SafeStrategy",
+    "GradientHealthMonitor",
+    "MemoryMonitor",
+    "PreemptionCheckpoint",
+    "ThroughputMeter",
+    "safety_callbacks",
+]

@@ -1,13 +1,18 @@
 """Gradient norms that are right however the parameters are spread over the ranks."""
 
 import math
-from collections.abc import Mapping
+import re
+from collections import defaultdict
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate
+
+from lightning_safety.compat.torch_gradients import norms, unwrapped_name
 
 
 @dataclass(frozen=True)
@@ -21,6 +26,28 @@ class GradientNorms:
     def total(self) -> Tensor:
         return self.squares.sum().sqrt()
 
+    def of(self, names: Container[str]) -> "GradientNorms":
+        """The norms of only these parameters."""
+        rows = [row for row, name in enumerate(self.names) if name in names]
+        if len(rows) == len(self.names):
+            return self
+        return GradientNorms([self.names[row] for row in rows], self.squares[rows])
+
+    def squares_by_block(self) -> dict[str, float]:
+        """The same, summed over each block and in the order of the names. This waits for the device."""
+        blocks: dict[str, float] = defaultdict(float)
+        for name, square in zip(self.names, self.squares.tolist(), strict=True):
+            blocks[block_of(name)] += square
+        return dict(blocks)
+
+
+@cache
+def block_of(parameter_name: str) -> str:
+    """The first numbered module that a parameter lies in, such as ``model.layers.3``, or else its own module."""
+    name = unwrapped_name(parameter_name)
+    numbered = re.match(r"(.*?\b\d+)\.", name)
+    return numbered[1] if numbered else name.rpartition(".")[0] or name
+
 
 def local(tensor: Tensor) -> Tensor:
     """The part of a tensor that this rank holds."""
@@ -28,29 +55,54 @@ def local(tensor: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def gradient_norms(parameters: Mapping[str, Tensor], device: torch.device) -> GradientNorms:
+def gradient_norms(
+    parameters: Mapping[str, Tensor], device: torch.device, shard_counts: Mapping[Tensor, int] | None = None
+) -> GradientNorms:
     """Measure with one all-reduce on ``device``. A parameter without a gradient counts as zero.
 
-    Every rank passes the same names. A plain tensor is taken to be the same on all ranks.
+    Every rank passes the same names. A plain tensor is taken to be the same on all ranks, unless ``shard_counts`` says
+    that it is one of so many pieces.
     """
     world_size = dist.get_world_size() if dist.is_initialized() else 1
-    gradients = [parameter.grad for parameter in parameters.values()]
-    present = [index for index, gradient in enumerate(gradients) if gradient is not None and local(gradient).numel()]
-    squares = torch.zeros(len(gradients), dtype=torch.float32, device=device)
-    if present:
-        norms = torch._foreach_norm([local(gradients[index]) for index in present], 2, dtype=torch.float32)
-        # Each element is held by world_size / pieces ranks, and the sum over ranks must count it once.
-        shares = torch.tensor([_pieces(gradients[index]) / world_size for index in present])
-        squares[torch.tensor(present).to(device, non_blocking=True)] = torch.stack(norms).to(
-            device
-        ).square() * shares.to(device, non_blocking=True)
+    alike: dict[tuple[torch.device, torch.dtype], list[tuple[int, Tensor, float]]] = defaultdict(list)
+    for index, parameter in enumerate(parameters.values()):
+        if parameter.grad is None:
+            continue
+        values, pieces = _own_values(parameter.grad)
+        if shard_counts:
+            pieces = shard_counts.get(parameter, pieces)
+        if values.numel():
+            # Each element is held by world_size / pieces ranks, and the sum over ranks must count it once.
+            alike[values.device, values.dtype].append((index, values, pieces / world_size))
+    squares = torch.zeros(len(parameters), dtype=torch.float32, device=device)
+    for group in alike.values():
+        indices, tensors, shares = zip(*group, strict=True)
+        weighted = _squares(list(tensors)).to(device, torch.float32) * _sent(shares, torch.float32, device)
+        squares.index_copy_(0, _sent(indices, torch.int64, device), weighted)
     if world_size > 1:
         dist.all_reduce(squares)
     return GradientNorms(list(parameters), squares)
 
 
-def _pieces(tensor: Tensor) -> int:
-    if not isinstance(tensor, DTensor):
-        return 1
-    sizes = zip(tensor.device_mesh.shape, tensor.placements, strict=True)
-    return math.prod(size for size, placement in sizes if not placement.is_replicate())
+def _own_values(gradient: Tensor) -> tuple[Tensor, int]:
+    """This rank's values of a gradient, and how many such pieces make the whole."""
+    if not isinstance(gradient, DTensor):
+        values = gradient.coalesce().values() if gradient.is_sparse else gradient
+        return (torch.view_as_real(values.resolve_conj()) if values.is_complex() else values), 1
+    if any(placement.is_partial() for placement in gradient.placements):
+        # The gradient is the sum of the ranks' values, and its norm does not follow from theirs.
+        summed = [Replicate() if placement.is_partial() else placement for placement in gradient.placements]
+        gradient = gradient.redistribute(placements=summed)
+    sizes = zip(gradient.device_mesh.shape, gradient.placements, strict=True)
+    return gradient.to_local(), math.prod(size for size, placement in sizes if not placement.is_replicate())
+
+
+def _squares(tensors: list[Tensor]) -> Tensor:
+    if tensors[0].is_cpu and tensors[0].dtype == torch.float32:
+        # On the CPU a dot product is faster than torch's norm, and loses fewer digits on a large tensor.
+        return torch.stack([torch.dot(flat := tensor.reshape(-1), flat) for tensor in tensors])
+    return torch.stack(norms(tensors, torch.promote_types(tensors[0].dtype, torch.float32))).square()
+
+
+def _sent(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.tensor(values, dtype=dtype, device="cpu").to(device, non_blocking=True)

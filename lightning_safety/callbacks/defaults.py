@@ -1,0 +1,34 @@
+"""The whole set in one call."""
+
+from lightning.pytorch import Callback
+
+from lightning_safety.callbacks.gradient_health_monitor import GradientHealthMonitor
+from lightning_safety.callbacks.memory_monitor import MemoryMonitor
+from lightning_safety.callbacks.preemption_checkpoint import PreemptionCheckpoint
+from lightning_safety.callbacks.throughput_meter import ThroughputMeter
+
+CLASSES: tuple[type[Callback], ...] = (
+    ThroughputMeter,
+    MemoryMonitor,
+    GradientHealthMonitor,
+    PreemptionCheckpoint,
+)
+
+
+def safety_callbacks(*replacements: Callback) -> list[Callback]:
+    """A new list with one of each callback. An instance that you pass takes the place of its class's default.
+
+    >>> trainer = Trainer(callbacks=safety_callbacks(GradientHealthMonitor(skip_spikes=True)))
+    """
+    given: dict[type[Callback], Callback] = {}
+    for replacement in replacements:
+        kind = next((kind for kind in CLASSES if isinstance(replacement, kind)), None)
+        if kind is None:
+            raise ValueError(
+                f"safety_callbacks() takes instances of {', '.join(kind.__name__ for kind in CLASSES)}, and got "
+                f"{replacement!r}. Add other callbacks beside it: callbacks=[*safety_callbacks(), other]."
+            )
+        if kind in given:
+            raise ValueError(f"safety_callbacks() got two of {kind.__name__}, and has a place for one.")
+        given[kind] = replacement
+    return [given[kind] if kind in given else kind() for kind in CLASSES]

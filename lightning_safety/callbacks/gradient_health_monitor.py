@@ -1,0 +1,208 @@
+"""Gradient norms, and keeping NaN out of the weights."""
+
+import math
+from collections import Counter, defaultdict
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
+from torch import Tensor
+from torch.optim import Optimizer
+from typing_extensions import override
+
+from lightning_safety.callbacks.monitor import (
+    STATE_VERSION,
+    Monitor,
+    Report,
+    Step,
+    require_flag,
+    require_positive,
+    starts_afresh,
+)
+from lightning_safety.callbacks.step_guard import StepGuard
+from lightning_safety.callbacks.stopping import Stop
+from lightning_safety.control.channel import name_ranks
+from lightning_safety.measure.gradients import GradientNorms, local
+from lightning_safety.measure.spikes import SpikeDetector
+
+MOST_WARNINGS = 10  # of each kind; the counts in the log go on
+
+
+@dataclass
+class _Seen:
+    """What one step has shown so far. The norms are the same on all ranks; the losses are this rank's."""
+
+    norms: dict[int, GradientNorms] = field(default_factory=dict)
+    losses: list[Tensor] = field(default_factory=list)
+    loss_scale: float | None = None
+    non_finite: GradientNorms | None = None
+    spike: str | None = None
+
+
+class GradientHealthMonitor(Monitor):
+    """Logs gradient norms, and skips on all ranks a step whose gradient is not finite on any.
+
+    ======================  ==========================================================================
+    ``grad/``
+    ======================  ==========================================================================
+    ``norm``                of the whole model, unscaled and before clipping
+    ``block_norm/<block>``  the same for each block, such as ``model.layers.3``
+    ``skipped_steps``       so far, those of the fp16 loss scaler included
+    ``spikes``              so far: steps whose norm stood far above the recent ones
+    ``loss_scale``          the fp16 loss scaler's, where there is one
+    ======================  ==========================================================================
+
+    Args:
+        max_consecutive_skips: This many non-finite steps in a row stop the run. None never stops it.
+        skip_spikes: Skip a spike's step too, rather than only report it.
+
+    >>> trainer = Trainer(callbacks=[GradientHealthMonitor(skip_spikes=True)])
+    """
+
+    def __init__(self, *, max_consecutive_skips: int | None = 10, skip_spikes: bool = False) -> None:
+        super().__init__()
+        require_positive("max_consecutive_skips", max_consecutive_skips, int)
+        require_flag("skip_spikes", skip_spikes)
+        self.max_consecutive_skips = max_consecutive_skips
+        self.skip_spikes = skip_spikes
+        self._forget()
+
+    @override
+    def state_dict(self) -> dict[str, Any]:
+        detectors = {str(index): asdict(detector) for index, detector in self._detectors.items()}
+        return {"version": STATE_VERSION, "skipped_steps": self._skipped, "spikes": self._spikes, "norms": detectors}
+
+    @override
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._check_version(state_dict)
+        self._forget()
+        self._skipped, self._spikes = state_dict["skipped_steps"], state_dict["spikes"]
+        for index, detector in state_dict["norms"].items():
+            self._detectors[int(index)] = SpikeDetector(list(detector["history"]), list(detector["in_a_row"]))
+
+    @override
+    def _begin(self, trainer: Trainer) -> None:
+        if starts_afresh(trainer):
+            self._forget()
+        self._guard = StepGuard(trainer, self._until_the_end)
+        self._until_the_end.callback(delattr, self, "_guard")
+        self._seen, self._in_a_row = _Seen(), 0
+        self._said: Counter[str] = Counter()
+        self._sees_gradients = not trainer.strategy.handles_gradient_accumulation
+        if not self._sees_gradients:
+            self._explain("all checks", f"{type(trainer.strategy).__name__} keeps the gradients to itself.")
+
+    @override
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        if self._sees_gradients:
+            self._guard.batch_begins()
+
+    @override
+    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
+        self._seen.losses.append(loss.detach())
+
+    @override
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
+        if not self._sees_gradients:
+            return
+        seen, index = self._seen, trainer.optimizers.index(optimizer) if optimizer in trainer.optimizers else -1
+        seen.norms[index] = norms = self._guard.norms(optimizer)
+        norm, seen.loss_scale = float(norms.total), self._guard.loss_scale
+        if not math.isfinite(norm):
+            seen.non_finite = norms
+            # The scaler's skips are part of a healthy run, whose schedule stays as it would be without us.
+            self._guard.skip(hold_schedules=seen.loss_scale is None)
+            return
+        if is_spike := self._detectors[index].is_spike(norm):
+            blocks = norms.squares_by_block()
+            seen.spike = (
+                f"its gradient norm is {norm:.3g}, against a usual {self._detectors[index].usual:.3g}, and is largest "
+                f"in {max(blocks, key=blocks.__getitem__)}"
+            )
+        if is_spike and self.skip_spikes:
+            self._guard.skip(hold_schedules=True)
+        else:
+            self._guard.keep()
+
+    @override
+    def _report(self, step: Step) -> Report:
+        self._guard.batch_ended()
+        if self._seen.non_finite is None:
+            return {}
+        return {"bad_loss": not all(local(loss).isfinite().all() for loss in self._seen.losses)}
+
+    @override
+    def _review(self, step: Step, reports: list[Report]) -> None:
+        seen, self._seen = self._seen, _Seen()
+        self._spikes += seen.spike is not None
+        self._skipped += seen.non_finite is not None or (seen.spike is not None and self.skip_spikes)
+        if seen.spike is not None:
+            outcome = "It was skipped." if self.skip_spikes else "GradientHealthMonitor(skip_spikes=True) skips these."
+            self._warn("spike", f"Step {step.number} is a spike: {seen.spike}. {outcome}")
+        if seen.non_finite is not None:
+            bad_losses = [rank for rank, report in enumerate(reports) if report["bad_loss"]]
+            self._after_non_finite(step, seen.non_finite, bad_losses, seen.loss_scale)
+        elif seen.norms:
+            self._in_a_row = 0
+        if step.is_logged and self._sees_gradients:
+            step.metrics |= {"grad/skipped_steps": self._skipped, "grad/spikes": self._spikes} | _figures(seen)
+
+    @override
+    def _summary(self) -> str | None:
+        usual = [f"usual norm {detector.usual:.3g}" for detector in self._detectors.values() if detector.history]
+        counts = [f"skipped steps {self._skipped}", f"spikes {self._spikes}"]
+        return f"Gradients: {', '.join(usual + counts)}" if self._sees_gradients else None
+
+    def _after_non_finite(self, step: Step, norms: GradientNorms, bad_losses: list[int], scale: float | None) -> None:
+        if scale is not None and scale > 1 and not bad_losses:
+            self._said["overflow"] += 1
+            if self._said["overflow"] == 1:
+                rank_zero_info(
+                    f"The fp16 loss scaler skipped step {step.number} to lower its scale from {scale:g}. That is "
+                    "normal; grad/skipped_steps and grad/loss_scale show how it goes on."
+                )
+            return
+        self._in_a_row += 1
+        loss = f"The loss was not finite on {name_ranks(bad_losses)}." if bad_losses else "The loss was finite."
+        finding = f"{_bad_blocks(norms)}. {loss}"
+        if self._in_a_row == 1:
+            self._warn("skip", f"Step {step.number} was skipped on all ranks: its gradient is not finite in {finding}")
+        if self._in_a_row == self.max_consecutive_skips and step.stop is None:
+            message = (
+                f"Stopped at step {step.number}: {self._in_a_row} steps in a row had a non-finite gradient, the last "
+                f"in {finding} None of them reached the weights. Check those batches, lower the learning rate, or "
+                "use bf16 rather than fp16, and resume from a checkpoint."
+            )
+            step.stop = Stop("non_finite", bad_losses, message, save=False)
+
+    def _warn(self, kind: str, message: str) -> None:
+        self._said[kind] += 1
+        if self._said[kind] <= MOST_WARNINGS:
+            rank_zero_warn(message + " From here on they are only counted." * (self._said[kind] == MOST_WARNINGS))
+
+    def _forget(self) -> None:
+        self._skipped = self._spikes = 0
+        self._detectors: dict[int, SpikeDetector] = defaultdict(SpikeDetector)  # one for each optimizer
+
+
+def _figures(seen: _Seen) -> dict[str, float]:
+    squares: dict[str, float] = defaultdict(float)
+    for norms in seen.norms.values():
+        for block, square in norms.squares_by_block().items():
+            squares[block] += square
+    figures = {f"grad/block_norm/{block}": math.sqrt(square) for block, square in squares.items()}
+    if squares:
+        figures["grad/norm"] = math.sqrt(sum(squares.values()))
+    if seen.loss_scale is not None:
+        figures["grad/loss_scale"] = seen.loss_scale
+    return figures
+
+
+def _bad_blocks(norms: GradientNorms) -> str:
+    blocks = norms.squares_by_block()
+    # If no single block is to blame, their sum has overflowed.
+    bad = [block for block, square in blocks.items() if not math.isfinite(square)] or list(blocks)
+    if len(bad) == 1:
+        return bad[0]
+    return f"{len(bad)} of {len(blocks)} blocks, from {bad[0]} to {bad[-1]}, where backward met it first"

@@ -1,0 +1,257 @@
+"""How close the job is to running out of memory, on the GPUs and on the hosts."""
+
+import math
+import socket
+import zlib
+from dataclasses import dataclass
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.utilities import rank_zero_warn
+from typing_extensions import override
+
+from lightning_safety.callbacks.monitor import (
+    STATE_VERSION,
+    UNKNOWN,
+    Monitor,
+    Report,
+    Step,
+    require_flag,
+    starts_afresh,
+)
+from lightning_safety.callbacks.stopping import Stop
+from lightning_safety.compat import lightning_loops
+from lightning_safety.compat.torch_memory import pinned_bytes
+from lightning_safety.measure import host_memory
+from lightning_safety.measure.gpu_memory import gpu_memory
+from lightning_safety.measure.growth import Growth, Trend
+
+MIB, GIB = 2**20, 2**30
+UNREADABLE = (OSError, ValueError, KeyError)
+
+# A growing run stops this many steps before the limit. A slow leak stops when only the share of the limit is left that
+# the save itself may need, if the limit is near at all.
+LAST_STEPS = 10
+LAST_SHARE, NEAR_STEPS = 0.02, 1000
+# A leak is named once it has lasted this long. One that this run would survive is named if a long run would not.
+PROOF_STEPS = 32
+LONG_RUN_STEPS, NOTABLE_RATE = 100_000, MIB
+
+REMEDY = (
+    "Look for a list that keeps batches, outputs or losses (keep loss.item(), not the tensor), for metrics that are "
+    "never reset, and for a data set that caches in its loader workers."
+)
+
+
+@dataclass(frozen=True)
+class Node:
+    """The ranks under one limit. ``rank`` is the one that grows most, or None if the growth is not in any of them."""
+
+    ranks: list[int]
+    used: float
+    limit: float
+    headroom: float
+    growth: Growth
+    rank: int | None
+
+    @classmethod
+    def of(cls, reports: dict[int, Report]) -> "Node":
+        first = next(iter(reports.values()))
+        headroom = first["limit"] - first["recent_peak"]
+        steady = {rank: report["rate"] for rank, report in reports.items() if report["steady_steps"]}
+        rank = max(steady, key=steady.__getitem__, default=None)
+        growth = Growth(sum(report["rate"] for report in reports.values()))
+        if rank is not None:
+            growth = Growth(sum(steady.values()), int(reports[rank]["steady_steps"]))
+        # The ranks' own growth is free of other programs' noise. But it misses files in /dev/shm and pages that forked
+        # workers copy, and once room is short, whatever grows under the limit kills.
+        if (
+            first["pool_steady_steps"]
+            and headroom < first["limit"] / 2
+            and first["pool_rate"] > 2 * sum(steady.values())
+        ):
+            growth, rank = Growth(first["pool_rate"], int(first["pool_steady_steps"])), None
+        return cls(list(reports), first["used"], first["limit"], headroom, growth, rank)
+
+    @property
+    def steps_to_limit(self) -> float:
+        if not self.growth.steady_steps or math.isnan(self.limit):
+            return math.inf
+        return max(0.0, self.headroom / self.growth.rate)
+
+    def describe(self) -> str:
+        where = f"on rank {self.rank}"
+        if self.rank is None:
+            where = f"on the node of rank {self.ranks[0]}, in /dev/shm, in loader workers or in another program"
+        text = f"Host memory grows by {self.growth.rate / MIB:.1f} MiB a step, most of it {where}."
+        if math.isnan(self.limit):
+            return text
+        return (
+            f"{text} The node uses {self.used / GIB:.2f} of {self.limit / GIB:.2f} GiB, and will reach that limit in "
+            f"about {self.steps_to_limit:,.0f} steps."
+        )
+
+
+class MemoryMonitor(Monitor):
+    """Logs the memory of the worst rank and node, names a leak, and saves and stops before the leak kills the job.
+
+    ======================================================  ====================================================
+    ``memory/``
+    ======================================================  ====================================================
+    ``gpu_peak_allocated_gib``, ``gpu_peak_reserved_gib``   torch's peaks
+    ``gpu_headroom_gib``, ``gpu_outside_torch_gib``         what the peak left free, and what others hold
+    ``gpu_alloc_retries``                                   how often the allocator had to empty its cache
+    ``host_used_gib``, ``host_limit_gib``                   of the cgroup or machine, without reclaimable cache
+    ``host_pinned_gib``                                     what torch's pinned allocator holds
+    ``host_growth_mib_per_step``, ``host_steps_to_limit``   the second only while the growth is steady
+    ======================================================  ====================================================
+
+    Args:
+        stop_before_limit: False only warns, as suits a machine whose swap would carry the run on.
+
+    >>> trainer = Trainer(callbacks=[MemoryMonitor()])
+    """
+
+    def __init__(self, *, stop_before_limit: bool = True) -> None:
+        super().__init__()
+        require_flag("stop_before_limit", stop_before_limit)
+        self.stop_before_limit = stop_before_limit
+        self._peaks: dict[str, float] = {}
+
+    @override
+    def state_dict(self) -> dict[str, Any]:
+        return {"version": STATE_VERSION, "peaks": dict(self._peaks)}
+
+    @override
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._check_version(state_dict)
+        self._peaks = dict(state_dict["peaks"])
+
+    @override
+    def _begin(self, trainer: Trainer) -> None:
+        if starts_afresh(trainer):
+            self._peaks = {}
+        self._footprint, self._own_trend, self._pool_trend = host_memory.Footprint(), Trend(), Trend()
+        self._host, self._pool_name = socket.gethostname(), ""
+        self._cgroups: list[host_memory.Cgroup] | None = None
+        self._worst: Node | None = None
+        self._warned: set[str] = set()
+        self._retries: list[float] = []
+
+    @override
+    def _report(self, step: Step) -> Report:
+        report = self._host_report(look_again=step.is_logged) | {"steps_left": lightning_loops.steps_left(step.trainer)}
+        device = step.trainer.strategy.root_device
+        if device.type == "cuda" and (step.is_logged or step.is_final):
+            pinned = pinned_bytes()
+            report |= vars(gpu_memory(device)) | {"pinned": UNKNOWN if pinned is None else pinned}
+        return report
+
+    @override
+    def _review(self, step: Step, reports: list[Report]) -> None:
+        by_pool: dict[float, dict[int, Report]] = {}
+        for rank, report in enumerate(reports):
+            by_pool.setdefault(report["pool"], {})[rank] = report
+        nodes = [Node.of(members) for members in by_pool.values()]
+        self._worst = node = min(nodes, key=_danger)
+        if blind := [node.ranks[0] for node in nodes if math.isnan(node.limit)]:
+            self._explain("a node's use and limit", f"rank {blind[0]} cannot read its cgroup.")
+        metrics = {
+            "host_used_gib": node.used / GIB,
+            "host_limit_gib": node.limit / GIB,
+            "host_growth_mib_per_step": node.growth.rate / MIB,
+            "host_steps_to_limit": node.steps_to_limit,
+        }
+        if "pinned" in reports[0]:
+            metrics["host_pinned_gib"] = max(sum(reports[rank]["pinned"] for rank in n.ranks) for n in nodes) / GIB
+            metrics |= self._review_gpus(reports)
+        for key in ("host_used_gib", "gpu_peak_allocated_gib", "gpu_peak_reserved_gib"):
+            if metrics.get(key, UNKNOWN) > self._peaks.get(key, 0.0):
+                self._peaks[key] = metrics[key]
+        step.metrics |= {f"memory/{key}": value for key, value in metrics.items()}
+        if node.growth.steady_steps and not step.is_final:
+            self._act_on_growth(step, node, steps_left=min(report["steps_left"] for report in reports))
+
+    @override
+    def _summary(self) -> str | None:
+        parts, peaks, node = [], self._peaks, self._worst
+        if "gpu_peak_allocated_gib" in peaks:
+            allocated, reserved = peaks["gpu_peak_allocated_gib"], peaks["gpu_peak_reserved_gib"]
+            parts.append(f"GPU peak {allocated:.1f} GiB ({reserved:.1f} GiB reserved)")
+        if node is not None and "host_used_gib" in peaks and math.isfinite(node.limit):
+            parts.append(f"host peak {peaks['host_used_gib']:.1f} of {node.limit / GIB:.1f} GiB")
+        if node is not None and node.growth.steady_steps >= PROOF_STEPS:
+            parts.append(f"host memory growing by {node.growth.rate / MIB:.1f} MiB a step")
+        return f"Memory: {', '.join(parts)}" if parts else None
+
+    def _host_report(self, look_again: bool) -> Report:
+        self._own_trend.add(self._footprint.read())
+        own, pooled = self._own_trend.growth() or Growth(UNKNOWN), None
+        used = limit = recent_peak = UNKNOWN
+        if (pool := self._read_pool(look_again)) is not None:
+            if pool.name != self._pool_name:
+                self._pool_name, self._pool_trend = pool.name, Trend()
+            self._pool_trend.add(pool.used)
+            used, limit, recent_peak = pool.used, pool.limit, self._pool_trend.recent_peak()
+            pooled = self._pool_trend.growth() if pool.headroom < limit / 2 else None
+        return {
+            "pool": zlib.crc32(f"{self._host}:{self._pool_name}".encode()),
+            "used": used,
+            "limit": limit,
+            "recent_peak": recent_peak,
+            **vars(own),
+            **{f"pool_{name}": value for name, value in vars(pooled or Growth(UNKNOWN)).items()},
+        }
+
+    def _read_pool(self, look_again: bool) -> host_memory.Pool | None:
+        try:
+            if self._cgroups is None or look_again:  # a running job can be given a limit
+                self._cgroups = host_memory.limiting_cgroups()
+            return host_memory.tightest_pool(self._cgroups)
+        except UNREADABLE as error:
+            self._explain("a node's use and limit", f"the cgroup cannot be read ({error!r}).")
+            self._cgroups = None
+            return None
+
+    def _act_on_growth(self, step: Step, node: Node, steps_left: float) -> None:
+        to_limit = node.steps_to_limit
+        is_fatal = to_limit < steps_left
+        is_imminent = to_limit <= LAST_STEPS or (node.headroom < LAST_SHARE * node.limit and to_limit <= NEAR_STEPS)
+        is_proven = node.growth.steady_steps >= PROOF_STEPS or (is_fatal and to_limit <= PROOF_STEPS + LAST_STEPS)
+        is_notable = node.growth.rate >= NOTABLE_RATE and (to_limit < LONG_RUN_STEPS or math.isnan(node.limit))
+        if is_proven and (is_fatal or is_notable):
+            self._warn_once("leak", f"{node.describe()} {REMEDY}")
+        if is_fatal and is_imminent and self.stop_before_limit and step.stop is None:
+            message = (
+                f"Stopped after step {step.number}, before the host runs out of memory. {node.describe()} {REMEDY}"
+            )
+            step.stop = Stop("host_oom", node.ranks if node.rank is None else [node.rank], message)
+
+    def _review_gpus(self, reports: list[Report]) -> dict[str, float]:
+        retries = [report["retries"] for report in reports]
+        self._retries = [*self._retries[-2:], max(retries)]
+        # A few retries at the start are normal. Ones that keep coming stall every rank, and come before an error.
+        if len(self._retries) == 3 and self._retries[0] < self._retries[1] < self._retries[2]:
+            self._warn_once(
+                "retries",
+                f"The GPU of rank {retries.index(max(retries))} is nearly full: its allocator has had to empty its "
+                f"cache {max(retries):.0f} times. Use a smaller micro-batch or activation checkpointing, or, if "
+                "lengths vary, set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.",
+            )
+        return {
+            "gpu_peak_allocated_gib": max(report["peak_allocated"] for report in reports) / GIB,
+            "gpu_peak_reserved_gib": max(report["peak_reserved"] for report in reports) / GIB,
+            "gpu_headroom_gib": min(report["headroom"] for report in reports) / GIB,
+            "gpu_outside_torch_gib": max(report["outside_torch"] for report in reports) / GIB,
+            "gpu_alloc_retries": max(retries),
+        }
+
+    def _warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            rank_zero_warn(message)
+
+
+def _danger(node: Node) -> tuple[float, bool, float]:
+    """Sorts first the node that will reach its limit soonest, then one that grows, then the fullest."""
+    return node.steps_to_limit, not node.growth.steady_steps, 0.0 if math.isnan(node.limit) else -node.used / node.limit

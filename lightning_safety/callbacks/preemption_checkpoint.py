@@ -1,0 +1,104 @@
+"""Save and stop when the scheduler asks."""
+
+import functools
+import os
+import signal
+import threading
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.plugins.environments import SLURMEnvironment
+from typing_extensions import override
+
+from lightning_safety.callbacks.intercept import intercepted
+from lightning_safety.callbacks.monitor import Monitor, Report, Step
+from lightning_safety.callbacks.stopping import Stop
+from lightning_safety.compat.lightning_signals import cluster_environment, handler_registration
+from lightning_safety.control.channel import name_ranks
+
+
+class PreemptionCheckpoint(Monitor):
+    """After a SIGTERM or SIGUSR1 to any one rank, all ranks finish the step, save a checkpoint and exit.
+
+    The checkpoint is the ``last.ckpt`` of the run's ``ModelCheckpoint``, and the exit status is 128 plus the signal's
+    number. Under ``SLURMEnvironment(auto_requeue=True)``, its requeue signal also requeues the job.
+
+    >>> trainer = Trainer(callbacks=[PreemptionCheckpoint()])
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._received = 0
+
+    @override
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._received = 0
+        if threading.current_thread() is not threading.main_thread():
+            self._explain("signals", "Python delivers them to the main thread, and fit() runs in another.")
+            return
+        handler = _Handler(self, {signal.SIGTERM, signal.SIGUSR1, _requeue_signal(trainer) or signal.SIGTERM})
+        self._until_the_end.enter_context(intercepted(*handler_registration(trainer), handler.install_after))
+
+    @override
+    def _report(self, step: Step) -> Report:
+        return {"signal": self._received}
+
+    @override
+    def _review(self, step: Step, reports: list[Report]) -> None:
+        received = {rank: int(report["signal"]) for rank, report in enumerate(reports) if report["signal"]}
+        if received:
+            first = signal.Signals(next(iter(received.values())))
+            message = f"Preempted: {name_ranks(list(received))} received {first.name} in step {step.number}."
+            requeue = _requeue_signal(step.trainer) in received.values()
+            step.stop = Stop("preempted", list(received), message, signal=first.value, requeue=requeue)
+
+
+class _Handler:
+    """Only notes the signal. Lightning's own handlers save or broadcast, in the middle of whatever was running."""
+
+    def __init__(self, callback: PreemptionCheckpoint, signals: set[int]) -> None:
+        self.callback = callback
+        self.signals = signals
+        self.earlier: dict[int, Any] = {}
+
+    def install_after(self, install_lightnings: Callable[[], None]) -> None:
+        self.earlier = {number: signal.getsignal(number) for number in self.signals}
+        install_lightnings()
+        for number in self.signals:
+            signal.signal(number, self)
+        _shield_forked_workers()
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        self.callback._received = self.callback._received or number
+        if callable(earlier := self.earlier[number]):
+            earlier(number, frame)
+
+
+def _requeue_signal(trainer: Trainer) -> int | None:
+    environment = cluster_environment(trainer)
+    if isinstance(environment, SLURMEnvironment) and environment.auto_requeue:
+        return environment.requeue_signal
+    return None
+
+
+@functools.cache
+def _shield_forked_workers() -> None:
+    if hasattr(signal, "sigwaitinfo"):
+        os.register_at_fork(after_in_child=_obey_only_the_parent)
+
+
+def _obey_only_the_parent() -> None:
+    """SLURM and torchrun signal loader workers too, and a rank whose worker has died fails before it can save."""
+    handler, parent = signal.getsignal(signal.SIGTERM), os.getppid()
+    if not isinstance(handler, _Handler):
+        return
+
+    def wait() -> None:
+        while signal.sigwaitinfo(handler.signals).si_pid != parent and os.getppid() == parent:
+            pass
+        os._exit(0)  # as torch's workers do when their parent ends them
+
+    signal.pthread_sigmask(signal.SIG_BLOCK, handler.signals)
+    threading.Thread(target=wait, name="lightning-safety-signals", daemon=True).start()

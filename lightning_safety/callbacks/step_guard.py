@@ -1,0 +1,115 @@
+"""Leaving out an optimizer step without a trace, under any strategy."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_safety.callbacks.intercept import intercepted
+from lightning_safety.compat.torch_gradients import copy_all, flat_shard_counts, unscales_in_step
+from lightning_safety.control.protocol import StepControl
+from lightning_safety.measure.gradients import GradientNorms, gradient_norms
+
+
+class _Skipped(Exception):
+    """Carries the closure's result out of an optimizer's step, before the optimizer has touched anything."""
+
+
+class StepGuard:
+    """Measures the gradients of the step that is under way, and skips it on request.
+
+    Our strategy does both itself. Under the others the optimizer's ``step`` is never run past its closure, which is the
+    only skip that holds for every optimizer: given no gradients, some still count the step or decay the weights.
+    """
+
+    def __init__(self, trainer: Trainer, until_the_end: ExitStack) -> None:
+        self._trainer = trainer
+        self._until_the_end = until_the_end
+        self._until_batch_end = until_the_end.enter_context(ExitStack())
+        plugin = trainer.precision_plugin
+        self._control = plugin if isinstance(plugin, StepControl) else None
+        self._guarded: list[Optimizer] = []
+        self._skipping = self._holds_schedules = False
+        self._names: dict[Tensor, str] = {}
+        self._shard_counts = flat_shard_counts(trainer.model or trainer.lightning_module)
+        self._norm_layers = [m for m in trainer.lightning_module.modules() if getattr(m, "track_running_stats", False)]
+        self._good_statistics = [buffer.clone() for buffer in self._statistics()]
+
+    @property
+    def loss_scale(self) -> float | None:
+        scaler = getattr(self._trainer.precision_plugin, "scaler", None)
+        return scaler.get_scale() if scaler is not None and scaler.is_enabled() else None
+
+    def batch_begins(self) -> None:
+        for optimizer in self._trainer.optimizers if self._control is None else []:
+            if optimizer not in self._guarded:  # callbacks may bring new ones at any time
+                self._guarded.append(optimizer)
+                self._until_the_end.enter_context(intercepted(optimizer, "step", self._step))
+
+    def batch_ended(self) -> None:
+        self._until_batch_end.close()
+
+    def norms(self, optimizer: Optimizer) -> GradientNorms:
+        """The unscaled norms before clipping. All ranks call this, in ``on_before_optimizer_step``."""
+        parameters = self._parameters(optimizer)
+        if self._control is not None:
+            return self._control.gradient_norms().of(parameters)
+        norms = gradient_norms(parameters, self._trainer.strategy.root_device, self._shard_counts)
+        if unscales_in_step(optimizer) and (scale := self.loss_scale):
+            return GradientNorms(norms.names, norms.squares / scale / scale)
+        return norms
+
+    @torch.no_grad()
+    def keep(self) -> None:
+        self._skipping = False
+        copy_all(self._good_statistics, self._statistics())
+
+    @torch.no_grad()
+    def skip(self, hold_schedules: bool) -> None:
+        if self._control is not None:
+            self._control.skip_step()
+        self._skipping = True
+        # BatchNorm has learnt from the batch in its forward already.
+        copy_all(self._statistics(), self._good_statistics)
+        if hold_schedules and self._trainer.lightning_module.automatic_optimization:
+            held = [config.scheduler for config in self._trainer.lr_scheduler_configs if config.interval == "step"]
+            hold = intercepted(self._trainer.lightning_module, "lr_scheduler_step", partial(_step_unless_in, held))
+            self._until_batch_end.enter_context(hold)
+
+    def _statistics(self) -> list[Tensor]:
+        return [buffer for layer in self._norm_layers for buffer in layer.buffers(recurse=False)]
+
+    def _parameters(self, optimizer: Optimizer) -> dict[str, Tensor]:
+        """The optimizer's parameters by name, in the module's order."""
+        own = dict.fromkeys(parameter for group in optimizer.param_groups for parameter in group["params"])
+        if not own.keys() <= self._names.keys():
+            # Looked up now, after a backward: at other times FSDP may show stand-ins for the parameters.
+            outside = {parameter: f"parameter_{index}" for index, parameter in enumerate(own)}
+            self._names = {parameter: name for name, parameter in self._trainer.lightning_module.named_parameters()}
+            self._names |= {parameter: name for parameter, name in outside.items() if parameter not in self._names}
+        return {name: parameter for parameter, name in self._names.items() if parameter in own}
+
+    def _step(self, step: Callable[..., Any], closure: Callable[[], Any] | None = None, **options: Any) -> Any:
+        def closure_or_skip() -> Any:
+            assert closure is not None
+            loss = closure()  # Lightning's runs forward, backward and ``on_before_optimizer_step``
+            if self._skipping:
+                raise _Skipped(loss)
+            return loss
+
+        if closure is None:  # a loss scaler has run the closure already
+            return None if self._skipping else step(**options)
+        try:
+            return step(closure=closure_or_skip, **options)
+        except _Skipped as skipped:
+            return skipped.args[0]
+
+
+def _step_unless_in(held: list, step: Callable[..., None], scheduler: Any, *args: Any) -> None:
+    if scheduler not in held:
+        step(scheduler, *args)

@@ -1,0 +1,99 @@
+"""Ending a run on all ranks together, with a checkpoint that ``ckpt_path="last"`` finds and a status other than 0."""
+
+import itertools
+import logging
+import os
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+
+from lightning_safety.compat.lightning_signals import next_requeue_path
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Stop:
+    """A decision that all ranks share. ``cause`` is one of those that ``lightning-safety diagnose`` knows."""
+
+    cause: str
+    ranks: list[int]
+    message: str
+    save: bool = True
+    signal: int | None = None
+    requeue: bool = False
+
+
+class RunStopped(RuntimeError):
+    """Raised on every rank when a monitor ends a run that cannot go on."""
+
+    stop: Stop
+
+
+class Preempted(SIGTERMException):
+    """Raised on every rank after a signal. It is a ``SystemExit``, with the status that shells give to that signal."""
+
+    stop: Stop
+
+
+def stop_together(trainer: Trainer, stop: Stop) -> None:
+    """Every rank calls this at the end of the same step. It does not return."""
+    message = stop.message
+    if stop.save:
+        if trainer.is_global_zero:  # said first, since the save may be what is killed
+            log.warning("%s Saving a checkpoint.", message)
+        path = _save_last(trainer)
+        message += f" The checkpoint is {path}; resume with trainer.fit(..., ckpt_path={path!r})."
+        if stop.requeue:
+            _requeue(trainer, path)
+    error = RunStopped(message) if stop.signal is None else Preempted(128 + stop.signal)
+    error.stop = stop
+    if trainer.is_global_zero and stop.signal is not None:  # Python prints nothing for a SystemExit
+        log.warning(message)
+    # Launchers kill all ranks when one has ended, so none ends before rank 0 is done.
+    trainer.strategy.barrier()
+    raise error
+
+
+def _save_last(trainer: Trainer) -> str:
+    """Save as the run's ``ModelCheckpoint`` would save its last checkpoint, since that is where Lightning looks."""
+    keepers = [callback for callback in trainer.checkpoint_callbacks if isinstance(callback, ModelCheckpoint)]
+    keepers.sort(key=lambda keeper: not keeper.save_last)
+    keeper = keepers[0] if keepers else ModelCheckpoint(f"{trainer.default_root_dir}/checkpoints")
+    counters = {"epoch": torch.tensor(trainer.current_epoch), "step": torch.tensor(trainer.global_step)}
+    # Neither another run's checkpoint is overwritten, nor one that "last" is only a link to.
+    replaceable = keeper.last_model_path if keeper.save_last != "link" else None
+    for version in itertools.chain([None], itertools.count(keeper.STARTING_VERSION)):
+        path = keeper.format_checkpoint_name(trainer.callback_metrics | counters, keeper.CHECKPOINT_NAME_LAST, version)
+        if path == replaceable or not keeper.file_exists(path, trainer):
+            break
+    if replaceable is not None:
+        keeper.last_model_path = path
+    trainer.save_checkpoint(path, weights_only=False)
+    return path
+
+
+def _requeue(trainer: Trainer, checkpoint: str) -> None:
+    """Do what Lightning's handler of SLURM's signal would have done, without writing the checkpoint twice."""
+    resumed = trainer.strategy.broadcast(next_requeue_path(trainer))
+    if "://" in resumed + checkpoint:
+        trainer.save_checkpoint(resumed, weights_only=False)
+    elif trainer.is_global_zero:
+        Path(resumed).parent.mkdir(parents=True, exist_ok=True)
+        Path(resumed).symlink_to(Path(checkpoint).absolute())
+    if not trainer.is_global_zero:
+        return
+    job = os.environ["SLURM_JOB_ID"]
+    if "SLURM_ARRAY_JOB_ID" in os.environ:
+        job = f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
+    try:
+        subprocess.run(["scontrol", "requeue", job], check=True, timeout=60)
+    except (OSError, subprocess.SubprocessError) as error:
+        log.warning("SLURM job %s could not be requeued: %s", job, error)
+    else:
+        log.warning("SLURM job %s is requeued.", job)

@@ -1,0 +1,256 @@
+"""How fast the whole job trains."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor
+from typing_extensions import override
+
+from lightning_safety.callbacks.monitor import (
+    STATE_VERSION,
+    UNKNOWN,
+    Monitor,
+    Report,
+    Step,
+    require_positive,
+    starts_afresh,
+)
+from lightning_safety.callbacks.step_timer import StepTimer
+from lightning_safety.compat import lightning_loops
+from lightning_safety.compat.transformers_config import outermost_models
+from lightning_safety.measure import peaks
+from lightning_safety.measure.flops import FlopModel, flop_model
+from lightning_safety.measure.timing import latest_rank
+from lightning_safety.measure.tokens import count_samples, find_rows
+
+
+@dataclass(frozen=True)
+class Work:
+    """What some batches held. ``places`` are tokens and padding together. Counts stay on the device until read."""
+
+    samples: Any = 0
+    tokens: Any = 0
+    places: Any = 0
+    flops: Any = 0
+
+    def __add__(self, other: "Work") -> "Work":
+        return Work(*(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True)))
+
+    def read(self) -> dict[str, float]:
+        return {name: float(value) for name, value in vars(self).items()}
+
+
+class ThroughputMeter(Monitor):
+    """Logs the speed of the whole job, without padding, and with ranks that share a batch counted once.
+
+    ================================================  ==========================================================
+    ``throughput/``
+    ================================================  ==========================================================
+    ``tokens``, ``samples``                           totals, kept over a resume
+    ``tokens_per_sec``, ``samples_per_sec``           since the last logged step, as are all below
+    ``tokens_per_sec_per_device``, ``step_time_sec``  the first step, validation and saving are not counted
+    ``data_wait_fraction``                            the worst rank's share of time spent waiting for its loader
+    ``padding_fraction``                              the share of the batches that was padding
+    ``tflops_per_device``, ``mfu``                    the model's useful work, and its share of the 16-bit peak
+    ``slowest_rank``, ``eta_sec``                     the rank that others wait for, and the training time left
+    ================================================  ==========================================================
+
+    Args:
+        count_tokens: Gives the real tokens in a batch where they are not found. It may return a tensor.
+        flops_per_token: Forward and backward together, for a model whose FLOPs do not follow from a config.
+        peak_tflops: One device's peak, for a device that is not in our table.
+
+    >>> trainer = Trainer(callbacks=[ThroughputMeter(count_tokens=lambda batch: batch["lengths"].sum())])
+    """
+
+    def __init__(
+        self,
+        count_tokens: Callable[[Any], int | Tensor] | None = None,
+        *,
+        flops_per_token: float | None = None,
+        peak_tflops: float | None = None,
+    ) -> None:
+        super().__init__()
+        if count_tokens is not None and not callable(count_tokens):
+            raise ValueError(f"count_tokens must be a function of the batch or None, not {count_tokens!r}.")
+        require_positive("flops_per_token", flops_per_token)
+        require_positive("peak_tflops", peak_tflops)
+        self.count_tokens = count_tokens
+        self.flops_per_token = flops_per_token
+        self.peak_tflops = peak_tflops
+        self._totals = {"tokens": 0.0, "samples": 0.0}
+
+    @override
+    def state_dict(self) -> dict[str, Any]:
+        return {"version": STATE_VERSION, **self._totals}
+
+    @override
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._check_version(state_dict)
+        self._totals = {name: state_dict[name] for name in self._totals}
+
+    @override
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        # The ranks have not added up the batches since the last logged step. All of them are here, unlike in
+        # ``state_dict``, which anyone may call.
+        if self._channel is not None:
+            own = self._uncounted.read()
+            ranks = self._channel.exchange(list(own.values()))
+            self._add_to_totals([dict(zip(own, values, strict=True)) for values in ranks])
+            checkpoint["callbacks"][self.state_key] = self.state_dict()
+
+    @override
+    def _begin(self, trainer: Trainer) -> None:
+        if starts_afresh(trainer):
+            self._totals = dict.fromkeys(self._totals, 0.0)
+        self._timer = StepTimer(trainer, self._until_the_end)
+        self._until_the_end.callback(delattr, self, "_timer")
+        self._batch = self._uncounted = self._timed = self._all_timed = Work()
+        self._all_steps, self._all_seconds, self._all_waiting = 0, 0.0, 0.0
+        self._devices = trainer.world_size
+        sampling = getattr(trainer.strategy, "distributed_sampler_kwargs", None) or {}
+        self._peers = trainer.world_size // sampling.get("num_replicas", trainer.world_size)
+        self._peak = self.peak_tflops or self._known_peak(trainer.strategy.root_device)
+        self._sees_batches = not lightning_loops.step_fetches_its_batches(trainer)
+        if not self._sees_batches:
+            self._explain("tokens and samples", "training_step takes dataloader_iter, so callbacks see no batches.")
+        self._study_model(trainer)
+
+    @override
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        with self._timer.paused():
+            self._study_model(trainer)  # fine-tuning schedules unfreeze weights between epochs
+
+    @override
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        self._timer.batch_arrived()
+        # Counted now, since a step may take its batch apart.
+        self._batch = self._count(batch) if self._sees_batches else Work(UNKNOWN, UNKNOWN, UNKNOWN, UNKNOWN)
+
+    @override
+    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
+        self._timer.backward_begins()
+
+    @override
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        self._uncounted += self._batch
+        if self._timer.is_warm:
+            self._timed += self._batch
+        self._batch = Work()
+        self._timer.batch_ended(is_step=not lightning_loops.is_accumulating(trainer))
+        super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
+
+    @override
+    def _report(self, step: Step) -> Report:
+        if not (step.is_logged or step.is_final):
+            return {}
+        timed, self._timed = self._timed.read(), Work()
+        return self._timer.take() | self._uncounted.read() | {f"timed_{name}": value for name, value in timed.items()}
+
+    @override
+    def _review(self, step: Step, reports: list[Report]) -> None:
+        self._timer.ranks_have_met()
+        if not reports[0]:
+            return
+        self._add_to_totals(reports)
+        metrics = dict(self._totals)
+        if steps := int(reports[0]["steps"]):
+            work = Work(*(self._over_job(reports, f"timed_{name}") for name in vars(Work())))
+            seconds, waiting = (max(report[key] for report in reports) for key in ("seconds", "waiting"))
+            metrics |= self._rates(work, steps, seconds, waiting)
+            metrics["slowest_rank"] = latest_rank(reports)
+            metrics["eta_sec"] = lightning_loops.steps_left(step.trainer) * seconds / steps
+            self._all_timed += work
+            self._all_steps += steps
+            self._all_seconds += seconds
+            self._all_waiting += waiting
+            unit = "tokens" if math.isfinite(work.tokens) else "samples"
+            if math.isfinite(rate := metrics[f"{unit}_per_sec"]):
+                step.trainer.progress_bar_metrics[f"{unit}/s"] = rate
+        step.metrics |= {f"throughput/{key}": value for key, value in metrics.items()}
+
+    @override
+    def _summary(self) -> str | None:
+        figures = dict(self._totals)
+        if self._all_steps:
+            figures |= self._rates(self._all_timed, self._all_steps, self._all_seconds, self._all_waiting)
+        wording = {
+            "tokens": "{:,.0f} tokens",
+            "samples": "{:,.0f} samples",
+            "tokens_per_sec": "{:,.0f} tokens/s",
+            "step_time_sec": "{:.3g} s a step",
+            "mfu": "MFU {:.1%}",
+            "padding_fraction": "{:.0%} padding",
+            "data_wait_fraction": "{:.0%} of the time waiting for data",
+        }
+        parts = [text.format(figures[key]) for key, text in wording.items() if math.isfinite(figures.get(key, UNKNOWN))]
+        return f"Throughput: {', '.join(parts)}" if parts else None
+
+    def _rates(self, work: Work, steps: int, seconds: float, waiting: float) -> dict[str, float]:
+        tflops = work.flops / seconds / self._devices / 1e12
+        return {
+            "tokens_per_sec": work.tokens / seconds,
+            "tokens_per_sec_per_device": work.tokens / seconds / self._devices,
+            "samples_per_sec": work.samples / seconds,
+            "step_time_sec": seconds / steps,
+            "data_wait_fraction": min(1.0, waiting / seconds),
+            "padding_fraction": 1 - work.tokens / work.places if work.places else UNKNOWN,
+            "tflops_per_device": tflops,
+            "mfu": tflops / self._peak,
+        }
+
+    def _over_job(self, reports: list[Report], key: str) -> float:
+        return sum(report[key] for report in reports[:: self._peers])  # ranks that share a batch are neighbours
+
+    def _add_to_totals(self, reports: list[Report]) -> None:
+        self._totals = {name: total + self._over_job(reports, name) for name, total in self._totals.items()}
+        self._uncounted = Work()
+        if math.isnan(self._totals["tokens"]):
+            self._explain("tokens", "a batch had no input_ids. If it has tokens, pass count_tokens=.")
+        if math.isnan(self._totals["samples"]):
+            self._explain("samples", "a batch had no tensor whose rows could be counted.")
+
+    def _count(self, batch: Any) -> Work:
+        samples, found = count_samples(batch), find_rows(batch, self._pad_token_id)
+        places = sum(rows.real.numel() for rows in found) if found else UNKNOWN
+        if self.count_tokens is not None:
+            tokens = self._ask(self.count_tokens, batch)
+        else:
+            tokens = sum(rows.real.sum() for rows in found) if found else UNKNOWN
+        if self.flops_per_token is not None:
+            flops = tokens * float(self.flops_per_token)
+        elif self._flops is not None and found:
+            flops = sum(self._flops.of(rows) for rows in found)
+        else:
+            flops = UNKNOWN
+        return Work(UNKNOWN if samples is None else samples, tokens, places, flops)
+
+    def _ask(self, count_tokens: Callable[[Any], int | Tensor], batch: Any) -> Any:
+        try:
+            tokens = count_tokens(batch)
+            return tokens.detach().reshape(()).long() if isinstance(tokens, Tensor) else int(tokens)
+        except Exception as error:  # a figure is not worth the run
+            self._explain("tokens", f"count_tokens did not give one number ({error!r}).")
+            return UNKNOWN
+
+    def _study_model(self, trainer: Trainer) -> None:
+        configs = [model.config for model in outermost_models(trainer.lightning_module)]
+        self._pad_token_id = getattr(configs[0].get_text_config(), "pad_token_id", None) if configs else None
+        self._flops: FlopModel | None = None
+        if self.flops_per_token is None:
+            try:
+                self._flops = flop_model(trainer.model or trainer.lightning_module)
+            except LookupError as error:
+                self._explain("TFLOP/s and MFU", f"{error}. Pass flops_per_token= to get them.")
+
+    def _known_peak(self, device: torch.device) -> float:
+        name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"the {device.type.upper()}"
+        if (peak := peaks.peak_tflops(name)) is None:
+            self._explain("MFU", f"the peak speed of {name} is not known. Pass peak_tflops= to get it.")
+        return peak or UNKNOWN

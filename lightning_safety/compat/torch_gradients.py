@@ -1,0 +1,54 @@
+"""Gradients and parameters as torch's wrappers, scaler and first FSDP present them."""
+
+import re
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy
+from torch.optim import Optimizer
+
+_WRAPPERS = re.compile(r"\b(_fsdp_wrapped_module|_checkpoint_wrapped_module|_orig_mod)\.")
+
+
+def norms(tensors: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
+    """The 2-norm of each tensor, summed in ``dtype``. A GPU takes them all in a few kernels."""
+    return list(torch._foreach_norm(tensors, 2, dtype=dtype))
+
+
+def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+    if targets:
+        torch._foreach_copy_(targets, sources)
+
+
+def unscales_in_step(optimizer: Optimizer) -> bool:
+    """Whether Lightning leaves this optimizer's gradients scaled until its step, as it does for fused ones."""
+    return getattr(optimizer, "_step_supports_amp_scaling", False)
+
+
+def unwrapped_name(name: str) -> str:
+    """A parameter's name without what FSDP, checkpointing and ``torch.compile`` put into it."""
+    return _WRAPPERS.sub("", name)
+
+
+def flat_shard_counts(module: nn.Module) -> dict[Tensor, int]:
+    """Into how many pieces the first FSDP has cut each parameter. Its pieces look like plain tensors."""
+    counts = {}
+    for unit, flat in _flat_parameters(module):
+        count = 1 if unit.sharding_strategy is ShardingStrategy.NO_SHARD else unit.world_size
+        counts.update(dict.fromkeys(flat._params or [flat], count))
+    return counts
+
+
+def unflattened_shapes(module: nn.Module) -> dict[Tensor, torch.Size] | None:
+    """The shapes that parameters had before the first FSDP flattened them, or None if it has replaced them."""
+    shapes: dict[Tensor, torch.Size] = {}
+    for _, flat in _flat_parameters(module):
+        if flat._params is None:
+            return None
+        shapes.update(zip(flat._params, flat._shapes, strict=True))
+    return shapes
+
+
+def _flat_parameters(module: nn.Module) -> list:
+    units = FullyShardedDataParallel.fsdp_modules(module)
+    return [(unit, unit._flat_param) for unit in units if unit._flat_param is not None]

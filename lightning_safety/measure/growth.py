@@ -1,0 +1,60 @@
+"""How fast memory grows, told apart from noise, from a single jump, and from a sawtooth."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+# Short windows catch a fast leak in time, and long ones find a slow leak under noise.
+WINDOWS = (12, 48, 192, 768, 3072)
+# Allocators and caches settle by less than this.
+SMALLEST_RISE = 32 * 2**20
+
+
+@dataclass(frozen=True)
+class Growth:
+    """Bytes per step. ``steady_steps`` is how long the growth has been seen to last, and 0 if it may be noise."""
+
+    rate: float
+    steady_steps: int = 0
+
+
+class Trend:
+    """The latest readings of some memory, one for each step."""
+
+    def __init__(self) -> None:
+        self._readings = np.empty(0)
+
+    def add(self, size: float) -> None:
+        self._readings = np.append(self._readings[1 - WINDOWS[-1] :], size)
+
+    def growth(self) -> Growth | None:
+        """None until there are enough readings."""
+        available = len(self._readings) // 4 * 4
+        if available < WINDOWS[0]:
+            return None
+        steady = None
+        for length in sorted({min(window, available) for window in WINDOWS}, reverse=True):
+            # A longer window is more precise, and gives way only to a leak that has become much faster.
+            if self._is_steady(length) and (steady is None or self._rate(length) > 2 * steady.rate):
+                steady = Growth(self._rate(length), length)
+        return steady or Growth(self._rate(min(WINDOWS[1], available)))
+
+    def recent_peak(self) -> float:
+        return float(self._readings[-WINDOWS[0] :].max())
+
+    def _floors(self, length: int) -> list[float]:
+        """The lowest reading in each quarter of a window: what was kept, whatever came and went on top of it."""
+        return self._readings[-length:].reshape(4, -1).min(axis=1).tolist()
+
+    def _rises(self, length: int) -> list[float]:
+        first, second, third, last = self._floors(length)
+        return sorted([second - first, third - second, last - third])
+
+    def _rate(self, length: int) -> float:
+        return self._rises(length)[1] / (length // 4)  # a single jump is in one of three rises, and not their median
+
+    def _is_steady(self, length: int) -> bool:
+        least, median, _ = self._rises(length)
+        if 4 * median < SMALLEST_RISE or least < median / 3:
+            return False
+        return self._floors(length)[-1] > self._readings[-4 * length : -length // 2].max()

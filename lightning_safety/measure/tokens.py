@@ -1,0 +1,108 @@
+"""The samples and real tokens in a batch, found without help and counted without waiting for the device."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+IGNORED_LABEL = -100
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Rows of tokens: which places hold a real one, and each one's position in its document if the batch says so."""
+
+    real: Tensor
+    positions: Tensor | None = None
+
+
+def find_rows(batch: Any, pad_token_id: int | None = None) -> list[Rows]:
+    """Every ``*input_ids`` or ``tokens`` entry of a batch, however nested, or else the ids that a tuple begins with."""
+    named = [_named_rows(fields, name, pad_token_id) for fields in _records(batch) for name in _token_names(fields)]
+    return named or _unnamed_rows(batch)
+
+
+def count_samples(batch: Any) -> int | None:
+    """The rows of each record that has tokens, or else the length of the first tensor or list of texts."""
+    records = [(fields, _token_names(fields)) for fields in _records(batch)]
+    if rows := [len(torch.atleast_2d(fields[names[0]])) for fields, names in records if names]:
+        return sum(rows)
+    return _first_length(batch)
+
+
+def _fields(value: Any) -> Mapping | None:
+    if isinstance(value, Mapping):
+        return value
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    if isinstance(value, tuple) and hasattr(value, "_asdict"):
+        return value._asdict()
+    return None
+
+
+def _parts(value: Any) -> list:
+    if (fields := _fields(value)) is not None:
+        return list(fields.values())
+    return list(value) if isinstance(value, list | tuple) else []
+
+
+def _records(value: Any) -> Iterator[Mapping]:
+    if (fields := _fields(value)) is not None:
+        yield fields
+    for part in _parts(value):
+        if isinstance(part, Tensor | str | int | float):
+            continue
+        yield from _records(part)
+
+
+def _first_length(value: Any) -> int | None:
+    if isinstance(value, Tensor):
+        return len(value) if value.ndim and not value.is_nested else None
+    parts = _parts(value)
+    if isinstance(value, list | tuple) and parts and isinstance(parts[0], str):
+        return len(parts)
+    return next((length for part in parts if (length := _first_length(part)) is not None), None)
+
+
+def _is_ids(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.dtype in (torch.int32, torch.int64) and not value.is_nested
+
+
+def _token_names(fields: Mapping) -> list[str]:
+    names = [name for name in fields if isinstance(name, str) and name.endswith("input_ids")] or ["tokens"]
+    return [name for name in names if _is_ids(fields.get(name)) and fields[name].ndim]
+
+
+def _named_rows(fields: Mapping, name: str, pad_token_id: int | None) -> Rows:
+    ids, prefix = fields[name], name.removesuffix("input_ids").removesuffix("tokens")
+
+    def beside(suffix: str) -> Tensor | None:
+        value = fields.get(prefix + suffix)
+        return value if isinstance(value, Tensor) and value.shape == ids.shape else None
+
+    if (mask := beside("attention_mask")) is not None:
+        real = mask != 0
+    elif pad_token_id is not None:
+        # A causal model needs no mask for padding on the right. The pad token often ends documents too, so only
+        # those are padding that have no label and nothing but padding after them.
+        filler = ids == pad_token_id
+        if (labels := beside("labels")) is not None:
+            filler &= labels == IGNORED_LABEL
+        real = (~filler).flip(-1).cumsum(-1).flip(-1) > 0
+    else:
+        real = torch.ones_like(ids, dtype=torch.bool)
+    return Rows(real, beside("position_ids"))
+
+
+def _unnamed_rows(batch: Any) -> list[Rows]:
+    ids, second, *_ = [*batch, None, None] if isinstance(batch, list | tuple) else [batch, None]
+    if not _is_ids(ids) or ids.ndim != 2:
+        return []
+    if not isinstance(second, Tensor) or second.shape != ids.shape:
+        return [Rows(torch.ones_like(ids, dtype=torch.bool))]
+    # In (ids, mask, ...) the second holds only zeros and ones; in (ids, targets) it does not.
+    is_mask = ((second == 0) | (second == 1)).all()
+    return [Rows((second != 0) | ~is_mask)]
