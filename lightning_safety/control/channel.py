@@ -10,17 +10,19 @@ import torch.distributed as dist
 class Channel:
     """A gloo group of all ranks. Its messages never queue behind the device's work, and never wait for it.
 
-    Making one is a collective call. Without a process group, or on one rank, it sends nothing.
+    Making one is a collective call. Without a process group, or on one rank, it sends nothing. Nor does it among
+    the imagined ranks of torch's fake process group, which all say what this one does.
     """
 
     def __init__(self, timeout: timedelta | None = None) -> None:
         self.size = dist.get_world_size() if dist.is_initialized() else 1
-        self.group = dist.new_group(backend="gloo", timeout=timeout) if self.size > 1 else None
+        alone = self.size == 1 or dist.get_backend() == "fake"
+        self.group = None if alone else dist.new_group(backend="gloo", timeout=timeout)
 
     def exchange(self, values: Sequence[float]) -> list[list[float]]:
         """Every rank's values, by rank. All ranks pass equally many; integers are exact up to 2**53."""
         if self.group is None:
-            return [list(values)]
+            return [list(values) for _ in range(self.size)]
         mine = torch.tensor(values, dtype=torch.float64, device="cpu")
         everyone = mine.new_empty(self.size, len(values))
         dist.all_gather(list(everyone), mine, group=self.group)
