@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
+from lightning_safety.compat.torch_gradient_mean import ensure_mean
 from lightning_safety.parallel.options import Options
 from lightning_safety.parallel.wrapping import Arguments, Signature
 
@@ -28,6 +29,7 @@ def unshardable(module: nn.Module) -> set[nn.Parameter]:
 
 
 def shard(unit: nn.Module, mesh: DeviceMesh, left_out: set[nn.Parameter], options: Options) -> None:
+    ensure_mean(mesh)
     reduce_dtype = torch.promote_types(options.compute_dtype, torch.float32)
     fully_shard(
         unit,
