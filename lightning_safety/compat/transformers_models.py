@@ -29,6 +29,11 @@ def is_block(module: nn.Module, model: Any) -> bool:
     return listed or _is_a(module, "modeling_layers", "GradientCheckpointingLayer")
 
 
+def mask_inputs(block: nn.Module) -> set[str]:
+    """Inputs that look like positions, but by which the block trims its mask, as Gemma's do before 4.53."""
+    return {"cache_position"} if getattr(block, "is_sliding", False) else set()
+
+
 def tensor_parallel_plan(model: Any) -> dict[str, str]:
     """The model's own plan, with patterns that match the ends of module names."""
     plan: dict[str, str] = {}

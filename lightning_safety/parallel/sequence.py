@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_safety.compat.transformers_models import mask_inputs
 from lightning_safety.control.mesh import Group, Mesh
 from lightning_safety.parallel.cache import without_cache
 from lightning_safety.parallel.collectives import gather, pad, piece
@@ -71,7 +72,7 @@ def split_sequence(stack: Stack, cut: Cut, positioned: set[nn.Module]) -> None:
     running: list[tuple[int, int] | None] = []  # per forward under way: rows and length, once it has been cut
 
     def cut_inputs(block: nn.Module) -> None:
-        signature = Signature(block)
+        signature, whole = Signature(block), mask_inputs(block)
 
         @around(block)
         def forward(inner: Forward, *args: Any, **kwargs: Any) -> Any:
@@ -82,7 +83,11 @@ def split_sequence(stack: Stack, cut: Cut, positioned: set[nn.Module]) -> None:
             if (length := stack.length) is not None:
                 args, kwargs = signature.map(without_cache, args, kwargs)
                 if block in positioned:
-                    args, kwargs = signature.map(lambda *named: _positions(*named, length, cut), args, kwargs)
+                    args, kwargs = signature.map(
+                        lambda name, value: value if name in whole else _positions(name, value, length, cut),
+                        args,
+                        kwargs,
+                    )
             return inner(*args, **kwargs)
 
     def join(_: nn.Module, __: Any, output: Any) -> Any:
