@@ -12,6 +12,7 @@ if not started_as_command():
         ThroughputMeter,
         safety_callbacks,
     )
+    from lightning_safety.checkpoint.pretrained import from_pretrained
     from lightning_safety.strategies import FSDP2SafeStrategy
 
 __all__ = [

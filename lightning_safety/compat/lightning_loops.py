@@ -1,53 +1,132 @@
-"""What Lightning's training loop knows and does not tell its callbacks."""
+"""Lightning's fit loop, as far as a resume has to read and set its place.
+
+Lightning's own restart differs from version to version, and none goes on from the batch at which a run stopped. So we
+turn it off, start the epoch as a new one, and move its counters and its loader forward ourselves.
+"""
 
 import math
-from datetime import timedelta
+from collections.abc import Callable
+from dataclasses import fields
+from functools import partial
 from typing import Any
 
+import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 
-Method = tuple[Any, str]
-
-
-def is_accumulating(trainer: Trainer) -> bool:
-    """Whether the current batch ends without an optimizer step."""
-    return trainer.fit_loop._should_accumulate()
+Around = Callable[[Callable[[], None]], None]
 
 
-def logger_step(trainer: Trainer) -> int:
-    """The current step as loggers number it. Unlike ``global_step``, it counts one for any number of optimizers."""
-    return trainer.fit_loop.epoch_loop._batches_that_stepped
+class FitLoop:
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self._fit: Any = trainer.fit_loop
+        self._epoch: Any = trainer.fit_loop.epoch_loop
+
+    def intercept(self, before_first_iterator: Callable[[], None], begin_epoch: Around, end_batch: Around) -> None:
+        """``begin_epoch`` goes around the making of an epoch's iterator, which for epoch 0 was made earlier.
+
+        ``end_batch`` goes around what follows ``on_train_batch_end``: validation, and the plateau schedulers.
+        """
+        self.release()
+        begin, end, load = self._epoch.on_run_start, self._epoch.on_advance_end, self._fit._load_combined_loader_states
+
+        def load_loader_states() -> None:
+            before_first_iterator()
+            load()
+
+        self._fit._load_combined_loader_states = load_loader_states
+        self._epoch.on_run_start = lambda fetcher: begin_epoch(partial(begin, fetcher))
+        self._epoch.on_advance_end = lambda fetcher: end_batch(partial(end, fetcher))
+
+    def release(self) -> None:
+        vars(self._fit).pop("_load_combined_loader_states", None)
+        vars(self._epoch).pop("on_run_start", None)
+        vars(self._epoch).pop("on_advance_end", None)
+
+    @property
+    def loaders(self) -> list[Any]:
+        return self._fit._combined_loader.flattened if self._fit._combined_loader is not None else []
+
+    @property
+    def has_length(self) -> bool:
+        return all(math.isfinite(limit) for limit in self._fit._combined_loader.limits)
+
+    @property
+    def fetched(self) -> int | None:
+        """Batches that the loader has given in this epoch: one more than were trained on, if it has no length."""
+        return None if self._fit._data_fetcher is None else self._fit._data_fetcher.fetched
+
+    @property
+    def counters(self) -> dict[str, int]:
+        """The batches done in this epoch and in all, and the loggers' step."""
+        progress = self._epoch.batch_progress
+        return {
+            "batches": progress.current.processed,
+            "total_batches": progress.total.processed,
+            "logger_step": self._epoch._batches_that_stepped,
+        }
+
+    @property
+    def epochs_ended(self) -> int:
+        """Unlike ``trainer.current_epoch``, this counts the epoch from the start of ``on_train_epoch_end`` on."""
+        return self._fit.epoch_progress.current.processed
+
+    @property
+    def is_between_steps(self) -> bool:
+        progress = self._epoch.batch_progress.current
+        return progress.ready == progress.processed and not self._epoch._should_accumulate()
+
+    @property
+    def is_out_of_batches(self) -> bool:
+        return self._epoch._num_ready_batches_reached()
+
+    def forget_restart(self) -> None:
+        self._fit._combined_loader_states_to_load = []
+        for loop in (self._fit, self._epoch, self._epoch.val_loop):
+            loop._restarting = loop._loaded_from_state_dict = loop._resuming_from_checkpoint = False
+
+    def set_totals(self, epoch: int, total_batches: int, logger_step: int) -> None:
+        _set_all(self._fit.epoch_progress.total, epoch)
+        _set_all(self._fit.epoch_progress.current, epoch)
+        _set_all(self._epoch.batch_progress.total, total_batches)
+        self._epoch._batches_that_stepped = logger_step
+
+    def skip(self, batches: int, by_reading: bool, to_the_end: bool) -> None:
+        """Count the epoch's first batches as done. Unless the loader is past them already, read and drop them."""
+        fetcher = self._fit._data_fetcher
+        if not by_reading:
+            fetcher.fetched += batches
+        for _ in zip(range(batches if by_reading else 0), getattr(fetcher, "iterator_wrapper", fetcher), strict=False):
+            pass
+        _set_all(self._epoch.batch_progress.current, batches)
+        self._epoch.batch_progress.is_last_batch = to_the_end
+
+    def end_batch(self) -> None:
+        self._epoch.on_advance_end(self._fit._data_fetcher)
+
+    def end_batch_after_validation(self) -> None:
+        self._epoch.update_lr_schedulers("step", update_plateau_schedulers=True)
+        self._epoch._batches_that_stepped += 1
+
+    def end_previous_epoch(self) -> None:
+        """What is left to do after ``on_train_epoch_end``."""
+        self._fit.epoch_progress.current.completed -= 1
+        self._epoch.update_lr_schedulers("epoch", update_plateau_schedulers=True)
+        self._fit.epoch_progress.current.completed += 1
 
 
-def steps_left(trainer: Trainer) -> float:
-    """The steps after the one that has just ended, or infinity if the run has no known end."""
-    by_steps = by_epochs = math.inf
-    if trainer.max_steps >= 0 and trainer.global_step:
-        by_steps = (trainer.max_steps - trainer.global_step) * (logger_step(trainer) + 1) / trainer.global_step
-    batches, window = trainer.num_training_batches, trainer.accumulate_grad_batches
-    if trainer.max_epochs is not None and trainer.max_epochs >= 0 and math.isfinite(batches):
-        in_this_epoch = math.ceil((batches - trainer.fit_loop.epoch_loop.batch_progress.current.ready) / window)
-        by_epochs = in_this_epoch + (trainer.max_epochs - trainer.current_epoch - 1) * math.ceil(batches / window)
-    return max(0, min(by_steps, by_epochs))
+def samplers(loader: Any) -> list[Any]:
+    """The loader's samplers, with the one inside Lightning's distributed wrapper."""
+    outer = [getattr(loader, "sampler", None), getattr(getattr(loader, "batch_sampler", None), "sampler", None)]
+    inner = [getattr(getattr(sampler, "dataset", None), "_sampler", None) for sampler in outer]
+    return [sampler for sampler in (*outer, *inner) if sampler is not None]
 
 
-def step_fetches_its_batches(trainer: Trainer) -> bool:
-    """Whether ``training_step`` takes the loader's iterator, in which case callbacks do not see its batches."""
-    return is_param_in_hook_signature(trainer.lightning_module.training_step, "dataloader_iter", explicit=True)
+def generators(loader: Any) -> list[torch.Generator]:
+    found = (getattr(owner, "generator", None) for owner in (loader, *samplers(loader)))
+    return [generator for generator in found if isinstance(generator, torch.Generator)]
 
 
-def interruptions(trainer: Trainer) -> list[Method]:
-    """The methods whose time is not training: a save, a validation run, and the hooks at an epoch's end."""
-    loop = trainer.fit_loop
-    return [(trainer, "save_checkpoint"), (loop.epoch_loop.val_loop, "run"), (loop, "on_advance_end")]
-
-
-def around_fetch(trainer: Trainer) -> tuple[Method, Method]:
-    """The methods that are called just before and just after the training loader is asked for a batch."""
-    loop = trainer.fit_loop.epoch_loop
-    return (loop, "_on_before_fetch"), (loop, "_on_after_fetch")
-
-
-def collective_timeout(trainer: Trainer) -> timedelta | None:
-    return getattr(trainer.strategy, "_timeout", None)
+def _set_all(tracker: Any, value: int) -> None:
+    for field in fields(tracker):
+        setattr(tracker, field.name, value)

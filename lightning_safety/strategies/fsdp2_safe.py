@@ -21,13 +21,13 @@ from typing_extensions import override
 
 from lightning_safety.compat.lightning_trainer import avoid_inference_mode
 from lightning_safety.parallel.options import Options
+from lightning_safety.strategies.checkpointing import CheckpointingStrategy
 from lightning_safety.strategies.precision import ShardedPrecision
 from lightning_safety.strategies.preparation import earlier_preparation, prepare, wake_trained_models
-from lightning_safety.strategies.ranks import MeshStrategy
 from lightning_safety.strategies.steps import Steps
 
 
-class FSDP2SafeStrategy(MeshStrategy):
+class FSDP2SafeStrategy(CheckpointingStrategy):
     """FSDP2 with tensor, sequence and context parallelism, for a LightningModule that stays as it is.
 
     The weight update is that of one plain process on the same global batch. A layout that cannot give it raises a
@@ -119,7 +119,8 @@ class FSDP2SafeStrategy(MeshStrategy):
         lines = []
         if (prepared := earlier_preparation(module, self._mesh, options)) is None:
             self.synchronise_batch_norm(module)
-            prepared = prepare(module, self._mesh, options)
+            with self._weights_to_follow(module):
+                prepared = prepare(module, self._mesh, options)
             lines += prepared.session.summary
         self.announce_device(module)
         self.precision_plugin.attach(module, prepared.session)
@@ -128,6 +129,7 @@ class FSDP2SafeStrategy(MeshStrategy):
 
         if trainer.state.fn == TrainerFn.FITTING:
             self.setup_optimizers(trainer)
+            self._follow_fit(trainer)
             lines += wake_trained_models(module, self.optimizers)
         for line in lines:
             rank_zero_info(f"fsdp2_safe  {line}")
@@ -160,13 +162,19 @@ class FSDP2SafeStrategy(MeshStrategy):
         self._count_metrics_once()
         self._steps.start_loop()
 
-    on_train_start = on_validation_start = on_test_start = on_predict_start = _start_loop
+    on_validation_start = on_test_start = on_predict_start = _start_loop
+
+    @override
+    def on_train_start(self) -> None:
+        self._start_loop()
+        super().on_train_start()
 
     @override
     def teardown(self) -> None:
         """Leave the shards where they are, for the next run."""
         assert self.cluster_environment is not None
         assert self.accelerator is not None
+        self._end_run()
         self.cluster_environment.teardown()
         self.accelerator.teardown()
 

@@ -1,0 +1,69 @@
+"""A checkpoint dictionary in two parts: the large tensors, which are stored as shards, and everything else."""
+
+import pickle
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from lightning_safety.checkpoint import pickles
+
+WEIGHTS = "state_dict"
+# What stands in the place of a tensor that was taken out: {TENSOR: its key, LIKE: the weight it is sharded like}
+TENSOR, LIKE = "$tensor", "$like"
+Place = tuple[Any, ...]
+
+
+@dataclass
+class Contents:
+    """One rank's part of a checkpoint. ``tensors`` are the live ones; ``files`` are this rank's own, by name."""
+
+    tensors: dict[str, torch.Tensor]
+    files: dict[str, bytes]
+    step: int
+    resumable: bool
+    peers: int
+
+
+def rank_file(rank: int) -> str:
+    return f"rank-{rank}.pkl"
+
+
+def take_apart(checkpoint: Mapping[str, Any]) -> tuple[dict[str, torch.Tensor], bytes]:
+    """The weights and every sharded tensor by key, each once however often it occurs, and a pickle of the rest."""
+    weights = checkpoint.get(WEIGHTS, {})
+    by_layout = {_layout(weight): name for name, weight in weights.items() if isinstance(weight, DTensor)}
+    tensors: dict[str, torch.Tensor] = {}
+    keys: dict[int, str] = {}
+
+    def take(place: Place, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor if place[0] == WEIGHTS else DTensor):
+            return value
+        key = keys.setdefault(id(value), "/".join(map(str, place)))
+        tensors[key] = value.detach()
+        named = [part for part in place if isinstance(weights.get(part), torch.Tensor)]
+        return {TENSOR: key, LIKE: named[-1] if named else by_layout.get(_layout(value))}
+
+    # Entry by entry, so that one that cannot be read back does not take the others with it.
+    entries = {name: pickles.dumps(replace_leaves(value, take, (name,))) for name, value in checkpoint.items()}
+    return tensors, pickle.dumps(entries, protocol=4)
+
+
+def replace_leaves(value: Any, replace: Callable[[Place, Any], Any], place: Place = ()) -> Any:
+    """A copy of nested dictionaries, lists and tuples, with ``replace(place, leaf)`` for everything else in them."""
+    if type(value) in (dict, OrderedDict) and not is_stand_in(value):
+        return type(value)((key, replace_leaves(item, replace, (*place, key))) for key, item in value.items())
+    if type(value) in (list, tuple):
+        return type(value)(replace_leaves(item, replace, (*place, index)) for index, item in enumerate(value))
+    return replace(place, value)
+
+
+def is_stand_in(value: Any) -> bool:
+    return type(value) is dict and TENSOR in value
+
+
+def _layout(tensor: torch.Tensor) -> tuple[Any, ...] | None:
+    return (tensor.shape, tensor.device_mesh, tensor.placements) if isinstance(tensor, DTensor) else None

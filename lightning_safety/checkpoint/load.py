@@ -1,0 +1,131 @@
+"""Reading a checkpoint back into a model that may be laid out differently."""
+
+import logging
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor, Replicate
+
+from lightning_safety.checkpoint.contents import LIKE, TENSOR, WEIGHTS, Place, is_stand_in, rank_file, replace_leaves
+from lightning_safety.checkpoint.manifest import Manifest
+from lightning_safety.checkpoint.pickles import DataUnpickler, ForeignTypeError, loads
+from lightning_safety.checkpoint.shards import Shards, fill, local
+from lightning_safety.checkpoint.team import Team
+from lightning_safety.control.topology import Topology
+
+log = logging.getLogger(__name__)
+
+# Lightning stores these for load_from_checkpoint. They often hold the user's own classes, and no resume reads them.
+DISPENSABLE = ("hyper_parameters", "hparams_type", "datamodule_hyper_parameters", "datamodule_hparams_type")
+
+
+def read_checkpoint(
+    path: Path,
+    weights: Mapping[str, Any],
+    team: Team,
+    topology: Topology,
+    strict: bool,
+    leave_out: Collection[str] = (),
+) -> dict[str, Any]:
+    """The checkpoint dictionary. Its weights are read straight into ``weights``, once all is known to be in order."""
+    manifest = team.each(lambda: Manifest.of(path))[0]
+    team.each(lambda: manifest.verify(path, sorted(manifest.files)[team.rank :: team.size]))
+    checkpoint: dict[str, Any] = {}
+
+    def read() -> None:
+        data = path / manifest.data
+        entries = _read_entries(data / rank_file(_predecessor(manifest, topology)), leave_out)
+        shards = Shards(data)
+        stored = {
+            name: shards.outline(value[TENSOR]) if is_stand_in(value) else value
+            for name, value in entries.get(WEIGHTS, {}).items()
+        }
+        require_same_model(path, stored, weights, strict)
+        targets: dict[str, torch.Tensor] = {}
+
+        def make_room(place: Place, value: Any) -> Any:
+            if not is_stand_in(value):
+                return value
+            key, weight = value[TENSOR], weights.get(value[LIKE])
+            if key not in targets:
+                is_weight = place[0] == WEIGHTS and weight is not None
+                targets[key] = weight if is_weight else _room_for(shards.outline(key), weight)
+            return targets[key]
+
+        checkpoint.update(replace_leaves(entries, make_room))
+        shards.read_into(targets)
+
+    team.each(read)
+    return checkpoint
+
+
+def set_weights(module: torch.nn.Module, state: Mapping[str, Any], strict: bool) -> None:
+    """Load by the names of ``state_dict()``, whatever names the module's own ``load_state_dict`` may want."""
+    live, state = module.state_dict(), dict(state)
+    require_same_model("that was given", state, live, strict)
+    for name, target in live.items():
+        if isinstance(target, DTensor) and name in state and not isinstance(state[name], DTensor):
+            state[name] = fill(target, state[name])
+    torch.nn.Module.load_state_dict(module, state, strict=False)
+
+
+def require_same_model(path: Path | str, stored: Mapping[str, Any], live: Mapping[str, Any], strict: bool) -> None:
+    findings = []
+    if reshaped := [
+        f"{name} is {tuple(stored[name].shape)} there and {tuple(weight.shape)} here"
+        for name, weight in live.items()
+        if isinstance(weight, torch.Tensor) and name in stored and stored[name].shape != weight.shape
+    ]:
+        findings.append(some(reshaped))
+    if strict and (missing := [name for name in live if name not in stored]):
+        findings.append(f"it lacks {some(missing)}")
+    if strict and (unknown := [name for name in stored if name not in live]):
+        findings.append(f"the model lacks {some(unknown)}")
+    if findings:
+        advice = "" if reshaped else ", or set strict_loading = False on the LightningModule to load what matches"
+        raise ValueError(
+            f"The checkpoint {path} is of another model: {'; '.join(findings)}. "
+            f"Build the model as it was when it was saved{advice}."
+        )
+
+
+def some(names: Iterable[str]) -> str:
+    first, *others = names
+    return ", ".join([first, *others[:2]]) + (f" and {len(others) - 2} more" if len(others) > 2 else "")
+
+
+def _predecessor(manifest: Manifest, topology: Topology) -> int:
+    """The rank whose own state this one takes over: itself in the same layout, else one that had the same data."""
+    if (manifest.ranks, manifest.peers) == (topology.world_size, topology.peers):
+        return topology.rank
+    return topology.data_rank * manifest.peers % manifest.ranks
+
+
+def _read_entries(file: Path, leave_out: Collection[str]) -> dict[str, Any]:
+    with file.open("rb") as stream:
+        pickled = DataUnpickler(stream).load()
+    entries = {}
+    for name in (name for name in pickled if name not in leave_out):
+        try:
+            entries[name] = loads(pickled[name])
+        except ForeignTypeError as foreign:
+            finding = (
+                f"The entry {name!r} of the checkpoint {file.parents[1]} holds a {foreign}, and building one could "
+                "run code. If you trust the checkpoint, pass that type to torch.serialization.add_safe_globals first."
+            )
+            if name not in DISPENSABLE:
+                raise ValueError(finding) from None
+            log.info(f"{finding} It is left out, which does not affect the run.")
+    return entries
+
+
+def _room_for(outline: torch.Tensor, weight: torch.Tensor | None) -> torch.Tensor:
+    """An empty tensor that can be computed with beside ``weight``, as an optimizer's state is."""
+    if not isinstance(weight, DTensor):
+        return torch.empty_like(outline, device="cpu")
+    if outline.shape == weight.shape:
+        return torch.empty_like(weight, dtype=outline.dtype)
+    whole = torch.empty_like(outline, device=local(weight).device)
+    return DTensor.from_local(whole, weight.device_mesh, [Replicate()] * weight.device_mesh.ndim)

@@ -1,0 +1,74 @@
+"""The one small file that makes a folder a checkpoint, and says which bytes belong to it."""
+
+import json
+import zlib
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+MANIFEST = "checkpoint.json"
+DATA_PREFIX = "data-"
+FORMAT_VERSION = 1
+
+
+class DamagedCheckpointError(ValueError):
+    """A checkpoint's files are not as they were written."""
+
+    @classmethod
+    def at(cls, path: Path, finding: str) -> "DamagedCheckpointError":
+        return cls(f"The checkpoint {path} is damaged: {finding}. Restore it from a copy, or use an earlier one.")
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """The fields are those of the file, which docs/checkpoints.md describes."""
+
+    data: str
+    saved_at: float
+    step: int
+    resumable: bool
+    ranks: int
+    peers: int
+    files: dict[str, dict[str, int]]
+    version: int = FORMAT_VERSION
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self), indent=1)
+
+    @classmethod
+    def of(cls, path: Path) -> "Manifest":
+        if not path.exists():
+            raise FileNotFoundError(f"There is no checkpoint at {path}.")
+        if not (path / MANIFEST).is_file():
+            if any(path.glob(f"{DATA_PREFIX}*/.metadata")):
+                raise DamagedCheckpointError.at(path, f"its {MANIFEST} is missing")
+            raise ValueError(f"{path} is not a checkpoint of fsdp2_safe, which is a folder that holds a {MANIFEST}.")
+        try:
+            fields = json.loads((path / MANIFEST).read_bytes())
+            if fields["version"] <= FORMAT_VERSION:
+                return cls(**fields)
+        except (ValueError, KeyError, TypeError) as error:
+            raise DamagedCheckpointError.at(path, f"its {MANIFEST} cannot be read ({error!r})") from None
+        raise ValueError(
+            f"The checkpoint {path} has format version {fields['version']}, and this lightning_safety reads up to "
+            f"version {FORMAT_VERSION}. Upgrade lightning-safety."
+        )
+
+    def verify(self, path: Path, names: Iterable[str]) -> None:
+        """Raise unless each of the named files has the size and the checksum that it was written with."""
+        for name in names:
+            file, written = path / self.data / name, self.files[name]
+            if not file.is_file():
+                raise DamagedCheckpointError.at(path, f"{self.data}/{name} is missing")
+            if (size := file.stat().st_size) != written["bytes"]:
+                raise DamagedCheckpointError.at(path, f"{self.data}/{name} has {size} bytes, not {written['bytes']}")
+            if fingerprint(file) != written:
+                raise DamagedCheckpointError.at(path, f"{self.data}/{name} does not match its checksum")
+
+
+def fingerprint(file: Path) -> dict[str, int]:
+    checksum = 0
+    with file.open("rb") as stream:
+        while block := stream.read(2**20):
+            checksum = zlib.crc32(block, checksum)
+        return {"bytes": stream.tell(), "crc32": checksum}

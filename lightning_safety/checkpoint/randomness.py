@@ -1,0 +1,41 @@
+"""Every source of randomness that a rank's training depends on."""
+
+import random
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DistributedSampler
+
+from lightning_safety.compat.lightning_loops import generators, samplers
+
+
+def random_state(device: torch.device, loaders: Sequence[Any]) -> dict[str, Any]:
+    state = {
+        "python": random.getstate(),
+        "numpy": np.random.get_state(),
+        "cpu": torch.get_rng_state(),
+        "generators": [generator.get_state() for loader in loaders for generator in generators(loader)],
+        "sampler_seeds": [sampler.seed for sampler in _seeded_samplers(loaders)],
+    }
+    if device.type != "cpu":
+        state[device.type] = torch.get_device_module(device).get_rng_state(device)
+    return state
+
+
+def set_random_state(state: dict[str, Any], device: torch.device, loaders: Sequence[Any]) -> None:
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["cpu"])
+    if device.type != "cpu" and device.type in state:
+        torch.get_device_module(device).set_rng_state(state[device.type], device)
+    found = [generator for loader in loaders for generator in generators(loader)]
+    for generator, saved in zip(found, state["generators"], strict=False):
+        generator.set_state(saved)
+    for sampler, seed in zip(_seeded_samplers(loaders), state["sampler_seeds"], strict=False):
+        sampler.seed = seed
+
+
+def _seeded_samplers(loaders: Sequence[Any]) -> list[DistributedSampler]:
+    return [sampler for loader in loaders for sampler in samplers(loader) if isinstance(sampler, DistributedSampler)]

@@ -1,0 +1,44 @@
+"""The private parts of ``torch.distributed.checkpoint`` and of torch's pickles."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint import SavePlan
+from torch.distributed.tensor import DTensor
+
+# What the pickle of a tensor names, and that of a distributed checkpoint's index.
+PICKLED_NAMES = {
+    "torch.Size",
+    "torch.device",
+    "torch._utils._rebuild_parameter",
+    "torch._utils._rebuild_tensor_v2",
+    "torch.serialization._get_layout",
+    "torch.distributed.checkpoint.filesystem._StorageInfo",
+    "torch.distributed.checkpoint.metadata.ChunkStorageMetadata",
+    "torch.distributed.checkpoint.metadata.Metadata",
+    "torch.distributed.checkpoint.metadata.MetadataIndex",
+    "torch.distributed.checkpoint.metadata.StorageMeta",
+    "torch.distributed.checkpoint.metadata.TensorProperties",
+    "torch.distributed.checkpoint.metadata.TensorStorageMetadata",
+    "torch.distributed.checkpoint.metadata._MEM_FORMAT_ENCODING",
+}
+
+
+def part_of_plan(plan: SavePlan, items: list[Any], number: int) -> SavePlan:
+    """A plan that makes ``FileSystemWriter`` write just ``items``, to a file of their own."""
+    prefix = replace(plan.storage_data, prefix=f"{plan.storage_data.prefix}{number}_")
+    return replace(plan, items=items, storage_data=prefix)
+
+
+def file_of(result: Any) -> str:
+    """The name of the file that a ``WriteResult`` of ``FileSystemWriter`` went to."""
+    return result.storage_data.relative_path
+
+
+def local_region(tensor: torch.Tensor) -> tuple[slice, ...]:
+    """Which part of the whole tensor this rank holds."""
+    if not isinstance(tensor, DTensor):
+        return (slice(None),) * tensor.ndim
+    (chunk,) = tensor.__create_chunk_list__()
+    return tuple(slice(start, start + size) for start, size in zip(chunk.offsets, chunk.sizes, strict=True))
