@@ -21,5 +21,6 @@ __all__ = [
     "MemoryMonitor",
     "PreemptionCheckpoint",
     "ThroughputMeter",
+    "from_pretrained",
     "safety_callbacks",
 ]

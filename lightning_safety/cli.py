@@ -3,6 +3,7 @@
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 if TYPE_CHECKING:
@@ -71,5 +72,24 @@ def _count(text: str) -> int:
     return int(text)
 
 
+def _declare_export(parser: ArgumentParser) -> None:
+    parser.add_argument("checkpoint", type=Path, metavar="CHECKPOINT", help="a folder such as last.ckpt")
+    parser.add_argument("out", type=Path, metavar="OUT", help="a new or empty folder")
+    parser.set_defaults(run=_export)
+
+
+def _export(arguments: Namespace) -> int:
+    from lightning_safety.checkpoint.export import export
+    from lightning_safety.checkpoint.manifest import DamagedCheckpointError
+
+    try:
+        export(arguments.checkpoint, arguments.out)
+    except DamagedCheckpointError as error:
+        return _complain(error, status=1)
+    return 0
+
+
 # Each command has a summary, and a function that declares its arguments and sets ``run`` to what returns its status.
-COMMANDS: dict[str, tuple[str, Callable[[ArgumentParser], None]]] = {}
+COMMANDS: dict[str, tuple[str, Callable[[ArgumentParser], None]]] = {
+    "export": ("Turn a checkpoint into a folder that transformers or PEFT loads.", _declare_export),
+}
