@@ -47,6 +47,7 @@ def stop_together(trainer: Trainer, stop: Stop) -> None:
     if stop.save:
         if trainer.is_global_zero:  # said first, since the save may be what is killed
             log.warning("%s Saving a checkpoint.", message)
+        trainer.should_stop = True  # so that the save is finished, and not left to the background
         path = _save_last(trainer)
         message += f" The checkpoint is {path}; resume with trainer.fit(..., ckpt_path={path!r})."
         if stop.requeue:

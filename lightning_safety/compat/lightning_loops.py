@@ -85,6 +85,12 @@ class FitLoop:
         for loop in (self._fit, self._epoch, self._epoch.val_loop):
             loop._restarting = loop._loaded_from_state_dict = loop._resuming_from_checkpoint = False
 
+    def forget_loaders(self) -> None:
+        """Have them set up again, if ``trainer.estimated_stepping_batches`` has done that before the restore."""
+        if self._fit._data_fetcher is not None:
+            self._fit._data_fetcher.teardown()
+        self._fit._combined_loader = self._fit._data_fetcher = None
+
     def set_totals(self, epoch: int, total_batches: int, logger_step: int) -> None:
         _set_all(self._fit.epoch_progress.total, epoch)
         _set_all(self._fit.epoch_progress.current, epoch)

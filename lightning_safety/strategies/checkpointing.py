@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import LightningModule
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.optim import Optimizer
@@ -51,6 +51,8 @@ class CheckpointingStrategy(MeshStrategy):
         super().setup_environment()
         self._team = Team("checkpoint", self._timeout)
         self._saver = Saver(self._team, Team("background", self._timeout) if self._async_checkpoint else self._team)
+        if (trainer := self._module.trainer).state.fn == TrainerFn.FITTING:
+            self._bookmark = Bookmark(trainer, self._topology.data_size)
 
     # Pretrained weights
 
@@ -95,7 +97,8 @@ class CheckpointingStrategy(MeshStrategy):
                 contents.files[MODELS] = json.dumps(self._describe_models()).encode()
 
         self._team.each(collect)
-        self._saver.save(path, contents, self._async_checkpoint and self._is_training and not is_for_requeue(path))
+        goes_on = self._is_training and not (self._module.trainer.should_stop or is_for_requeue(path))
+        self._saver.save(path, contents, background=self._async_checkpoint and goes_on)
 
     @override
     def remove_checkpoint(self, filepath: PathLike) -> None:
@@ -166,9 +169,6 @@ class CheckpointingStrategy(MeshStrategy):
             carry_on_from(self._module.trainer, self._loaded_from)
 
     # The course of a fit
-
-    def _follow_fit(self, trainer: Trainer) -> None:
-        self._bookmark = Bookmark(trainer, self._topology.data_size)
 
     @override
     def on_train_start(self) -> None:

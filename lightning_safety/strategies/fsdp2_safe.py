@@ -129,7 +129,6 @@ class FSDP2SafeStrategy(CheckpointingStrategy):
 
         if trainer.state.fn == TrainerFn.FITTING:
             self.setup_optimizers(trainer)
-            self._follow_fit(trainer)
             lines += wake_trained_models(module, self.optimizers)
         for line in lines:
             rank_zero_info(f"fsdp2_safe  {line}")

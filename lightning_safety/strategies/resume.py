@@ -76,6 +76,7 @@ class Bookmark:
         self._metrics = metrics
         self._is_moving = False
         self._loop.set_totals(position.epoch, position.total_batches, position.logger_step)
+        self._loop.forget_loaders()
 
     def start(self) -> None:
         """After the sanity check and the ``on_train_start`` hooks, which the first run had behind it."""

@@ -165,7 +165,7 @@ def resume_from_everywhere(folder, loader, hooks, accumulate):
     assert not training.differences(wanted, saving), "saving changed the run"
     for path in paths:
         resumed, rest = run(1, path=path)
-        assert rest == events[-len(rest) :], path
+        assert rest == events[-len(rest) :], (path, rest[0], events[-len(rest)])
         assert not training.differences(wanted, resumed), path
     return len(paths)
 
