@@ -1,0 +1,102 @@
+"""Validation, test, prediction and generation."""
+
+import pytest
+import torch
+from torch.utils.data import DataLoader, default_collate
+from torchmetrics import CatMetric, SumMetric
+
+from tests.support import models, parity, ranks
+from tests.support.layouts import CP, SP, TP
+
+
+class Evaluated(parity.Task):
+    def __init__(self):
+        super().__init__(models.model())
+        self.tokens, self.firsts = SumMetric(), CatMetric()
+
+    def validation_step(self, batch):
+        self.tokens.update(batch["attention_mask"].sum())
+        self.firsts.update(batch["input_ids"][:, 0])
+        self.log("metric", self.tokens)
+        self.log("sum", batch["attention_mask"].sum().float(), sync_dist=True, reduce_fx="sum")
+        self.log("loss", self.model(**batch).loss, sync_dist=True, batch_size=1)
+
+    def on_validation_epoch_end(self):
+        self.seen = sorted(self.firsts.compute().tolist())
+        self.gathered = len(self.all_gather(torch.ones(1)))
+        self.firsts.reset()
+
+    test_step = validation_step
+
+    def predict_step(self, batch):
+        return batch["input_ids"], self.model(batch["input_ids"]).logits
+
+
+def validate_and_test():
+    module, trainer = Evaluated(), parity.trainer(TP, use_distributed_sampler=True)
+    (validated,) = trainer.validate(module, DataLoader(models.rows(4)), verbose=False)
+    (tested,) = trainer.test(module, DataLoader(models.rows(4)), verbose=False)
+    assert tested == validated
+    return validated, module.seen, module.gathered
+
+
+def test_metrics_count_each_sample_once():
+    rows, model = models.rows(4), models.model()
+    tokens = sum(row["attention_mask"].sum().item() for row in rows)
+    loss = sum(model(**default_collate([row])).loss.item() for row in rows) / 4
+    for logged, seen, gathered in ranks.run(4, validate_and_test):
+        assert logged == pytest.approx({"metric": tokens, "sum": tokens, "loss": loss}, rel=1e-4)
+        assert seen == sorted(row["input_ids"][0].item() for row in rows)
+        assert gathered == 2
+
+
+def predict():
+    predictions = parity.trainer(use_distributed_sampler=True).predict(Evaluated(), DataLoader(models.rows(5)))
+    for tokens, logits in predictions:
+        torch.testing.assert_close(logits, models.model()(tokens).logits.detach(), atol=1e-4, rtol=1e-4)
+    return len(predictions)
+
+
+def test_prediction_when_the_rows_do_not_divide_by_the_ranks():
+    assert ranks.run(2, predict) == [3, 2]
+
+
+def continuation(model, prompt, tokens):
+    return model.generate(prompt, max_new_tokens=tokens, min_new_tokens=tokens, do_sample=False).tolist()
+
+
+class Generating(parity.Task):
+    def validation_step(self, batch):
+        self.generated = [continuation(self.model, batch["prompt"], tokens) for tokens in batch["lengths"]]
+
+    def on_validation_end(self):
+        self.outside = continuation(self.model, torch.tensor([[5, 6, 7]], device=self.device), 3)
+
+
+def generate(options):
+    index, _ = parity.data_ranks(options)
+    batch = {"prompt": models.rows(2, kind="full")[index]["input_ids"][None], "lengths": [[2], [6, 3]][index]}
+    module, trainer = Generating(models.model()), parity.trainer(options | {"activation_checkpointing": True})
+    trainer.fit(module, parity.loader([default_collate(models.rows())] * 2), parity.loader([batch]))
+    plain = models.model().eval()
+    plain.load_state_dict(parity.whole_weights(module.model))
+    assert module.generated == [continuation(plain, batch["prompt"], tokens) for tokens in batch["lengths"]]
+    assert module.outside == continuation(plain, torch.tensor([[5, 6, 7]]), 3)
+
+
+@pytest.mark.parametrize("options", [{}, SP, CP], ids=["dp", "sp", "cp"])
+def test_generation_in_which_ranks_stop_at_different_lengths(options):
+    ranks.run(2, generate, options)
+
+
+def validate_then_fit():
+    def evaluated_first(*args):
+        module = Evaluated()
+        parity.trainer({"reshard_after_forward": False}).validate(module, DataLoader(models.rows(2)), verbose=False)
+        return module
+
+    parity.assert_parity({"reshard_after_forward": False}, task=evaluated_first)
+
+
+def test_a_module_that_was_validated_trains_under_another_trainer():
+    ranks.run(2, validate_then_fit)

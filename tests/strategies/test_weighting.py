@@ -1,0 +1,84 @@
+"""Uneven labels over ranks and micro-batches."""
+
+import logging
+from functools import partial
+
+import pytest
+import torch.nn.functional as F
+from transformers import AutoModelForMaskedLM, AutoModelForSeq2SeqLM, AutoModelForSequenceClassification
+
+from tests.support import models, parity, ranks
+
+
+def check(**case):
+    parity.assert_parity(**case)
+
+
+def masked_mean(model, batch):
+    """Divides by zero on a batch without labels, as hand-written losses do."""
+    logits = model(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"]).logits
+    labels = batch["labels"][:, 1:]
+    losses = F.cross_entropy(logits[:, :-1].transpose(1, 2), labels.clamp(min=0), reduction="none")
+    count = (labels != -100).sum()
+    return {"loss": (losses * (labels != -100)).sum() / count, "loss_weight": count}
+
+
+def without_labels(rows, *indices):
+    for index in indices:
+        rows[index]["labels"][:] = -100
+    return rows
+
+
+@pytest.mark.parametrize("step", [parity.model_loss, masked_mean])
+def test_accumulation_with_a_short_last_window_and_batches_without_labels(step):
+    rows = without_labels(models.rows(20), 0, 1, 14, 15)
+    ranks.run(2, check, rows=rows, step=step, accumulate_grad_batches=3)
+
+
+def finite_loss(model, batch):
+    loss = parity.model_loss(model, batch)
+    assert loss.isfinite()
+    return loss
+
+
+def test_a_rank_without_labels_has_a_finite_loss():
+    ranks.run(2, check, rows=without_labels(models.rows(8), 2, 3), step=finite_loss)
+
+
+def test_batch_weighting_is_a_mean_of_means():
+    ranks.run(2, check, options={"loss_weighting": "batch"}, accumulate_grad_batches=2, mean_of_means=True)
+
+
+def own_normalisation(model, batch):
+    return model(**batch, num_items_in_batch=20).loss
+
+
+def test_a_step_that_normalises_by_itself_is_left_alone():
+    ranks.run(2, check, step=own_normalisation, mean_of_means=True)
+
+
+def check_other_heads():
+    t5 = {"d_kv": 8, "d_ff": 48, "num_decoder_layers": 2, "decoder_start_token_id": 0}
+    parity.assert_parity(build=partial(models.model, "t5", auto=AutoModelForSeq2SeqLM, **t5))
+    parity.assert_parity(build=partial(models.model, "bert", auto=AutoModelForMaskedLM))
+    rows = [row | {"labels": index % 2 if index else -100} for index, row in enumerate(models.rows(8))]
+    classifier = partial(models.model, auto=AutoModelForSequenceClassification)
+    parity.assert_parity(build=classifier, rows=rows)
+
+
+def test_labels_that_are_not_shifted():
+    ranks.run(2, check_other_heads)
+
+
+def announce(step):
+    logging.getLogger("lightning.pytorch").addHandler(logging.StreamHandler())
+    parity.assert_parity(step=step, mean_of_means=step is own_normalisation)
+
+
+@pytest.mark.parametrize(("step", "said"), [(parity.model_loss, "by token"), (own_normalisation, "by batch")])
+def test_rank_zero_says_which_weighting_is_in_force(step, said):
+    first, second = ranks.launch(2, announce, step)
+    assert f"loss weighting: {said}" in first.output
+    assert "2 ranks = data 2 x context 1 x tensor 1" in first.output
+    assert "2 x LlamaDecoderLayer sharded" in first.output
+    assert "fsdp2_safe" not in second.output
