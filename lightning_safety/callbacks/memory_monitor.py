@@ -20,7 +20,7 @@ from lightning_safety.callbacks.monitor import (
     starts_afresh,
 )
 from lightning_safety.callbacks.stopping import Stop
-from lightning_safety.compat import lightning_loops
+from lightning_safety.compat import lightning_steps
 from lightning_safety.compat.torch_memory import pinned_bytes
 from lightning_safety.measure import host_memory
 from lightning_safety.measure.gpu_memory import gpu_memory
@@ -140,7 +140,7 @@ class MemoryMonitor(Monitor):
 
     @override
     def _report(self, step: Step) -> Report:
-        report = self._host_report(look_again=step.is_logged) | {"steps_left": lightning_loops.steps_left(step.trainer)}
+        report = self._host_report(look_again=step.is_logged) | {"steps_left": lightning_steps.steps_left(step.trainer)}
         device = step.trainer.strategy.root_device
         if device.type == "cuda" and (step.is_logged or step.is_final):
             pinned = pinned_bytes()

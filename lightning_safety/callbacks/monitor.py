@@ -12,7 +12,7 @@ from lightning.pytorch.utilities import rank_zero_info
 from typing_extensions import override
 
 from lightning_safety.callbacks.stopping import Stop, stop_together
-from lightning_safety.compat import lightning_loops
+from lightning_safety.compat import lightning_steps
 from lightning_safety.control.channel import Channel
 
 Report = dict[str, float]
@@ -60,16 +60,16 @@ class Monitor(Callback):
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         first = _monitors(trainer)[0]
-        self._channel = Channel(lightning_loops.collective_timeout(trainer)) if self is first else first._channel
+        self._channel = Channel(lightning_steps.collective_timeout(trainer)) if self is first else first._channel
         self._begin(trainer)
 
     @override
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if self is not _monitors(trainer)[-1] or lightning_loops.is_accumulating(trainer):
+        if self is not _monitors(trainer)[-1] or lightning_steps.is_accumulating(trainer):
             return
-        number, interval = lightning_loops.logger_step(trainer), trainer.log_every_n_steps
+        number, interval = lightning_steps.logger_step(trainer), trainer.log_every_n_steps
         step = Step(trainer, number, is_logged=interval > 0 and (number + 1) % interval == 0)
         self._confer(step)
         if step.stop is not None:
@@ -83,7 +83,7 @@ class Monitor(Callback):
     @override
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self is _monitors(trainer)[-1]:
-            step = Step(trainer, lightning_loops.logger_step(trainer) - 1, is_logged=False, is_final=True)
+            step = Step(trainer, lightning_steps.logger_step(trainer) - 1, is_logged=False, is_final=True)
             self._confer(step)
             if step.stop is not None:
                 stop_together(trainer, step.stop)

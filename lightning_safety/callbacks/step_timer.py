@@ -9,7 +9,7 @@ import torch
 from lightning.pytorch import Trainer
 
 from lightning_safety.callbacks.intercept import intercepted
-from lightning_safety.compat import lightning_loops
+from lightning_safety.compat import lightning_steps
 from lightning_safety.measure.timing import Arrivals, Stopwatch
 
 
@@ -24,10 +24,10 @@ class StepTimer:
         self._steps, self._waiting, self._asked_at = 0, 0.0, 0.0
         self._awaits_forward = False
         self._forward_hooks = until_the_end.enter_context(ExitStack())
-        before_fetch, after_fetch = lightning_loops.around_fetch(trainer)
+        before_fetch, after_fetch = lightning_steps.around_fetch(trainer)
         until_the_end.enter_context(intercepted(*before_fetch, self._fetch_begins))
         until_the_end.enter_context(intercepted(*after_fetch, self._fetch_ends))
-        for method in lightning_loops.interruptions(trainer):
+        for method in lightning_steps.interruptions(trainer):
             until_the_end.enter_context(intercepted(*method, self._interruption))
 
     @property

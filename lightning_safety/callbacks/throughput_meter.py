@@ -20,7 +20,7 @@ from lightning_safety.callbacks.monitor import (
     starts_afresh,
 )
 from lightning_safety.callbacks.step_timer import StepTimer
-from lightning_safety.compat import lightning_loops
+from lightning_safety.compat import lightning_steps
 from lightning_safety.compat.transformers_config import outermost_models
 from lightning_safety.measure import peaks
 from lightning_safety.measure.flops import FlopModel, flop_model
@@ -115,7 +115,7 @@ class ThroughputMeter(Monitor):
         sampling = getattr(trainer.strategy, "distributed_sampler_kwargs", None) or {}
         self._peers = trainer.world_size // sampling.get("num_replicas", trainer.world_size)
         self._peak = self.peak_tflops or self._known_peak(trainer.strategy.root_device)
-        self._sees_batches = not lightning_loops.step_fetches_its_batches(trainer)
+        self._sees_batches = not lightning_steps.step_fetches_its_batches(trainer)
         if not self._sees_batches:
             self._explain("tokens and samples", "training_step takes dataloader_iter, so callbacks see no batches.")
         self._study_model(trainer)
@@ -143,7 +143,7 @@ class ThroughputMeter(Monitor):
         if self._timer.is_warm:
             self._timed += self._batch
         self._batch = Work()
-        self._timer.batch_ended(is_step=not lightning_loops.is_accumulating(trainer))
+        self._timer.batch_ended(is_step=not lightning_steps.is_accumulating(trainer))
         super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
 
     @override
@@ -165,7 +165,7 @@ class ThroughputMeter(Monitor):
             seconds, waiting = (max(report[key] for report in reports) for key in ("seconds", "waiting"))
             metrics |= self._rates(work, steps, seconds, waiting)
             metrics["slowest_rank"] = latest_rank(reports)
-            metrics["eta_sec"] = lightning_loops.steps_left(step.trainer) * seconds / steps
+            metrics["eta_sec"] = lightning_steps.steps_left(step.trainer) * seconds / steps
             self._all_timed += work
             self._all_steps += steps
             self._all_seconds += seconds

@@ -1,0 +1,53 @@
+"""What Lightning's training loop knows and does not tell its callbacks."""
+
+import math
+from datetime import timedelta
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
+
+Method = tuple[Any, str]
+
+
+def is_accumulating(trainer: Trainer) -> bool:
+    """Whether the current batch ends without an optimizer step."""
+    return trainer.fit_loop._should_accumulate()
+
+
+def logger_step(trainer: Trainer) -> int:
+    """The current step as loggers number it. Unlike ``global_step``, it counts one for any number of optimizers."""
+    return trainer.fit_loop.epoch_loop._batches_that_stepped
+
+
+def steps_left(trainer: Trainer) -> float:
+    """The steps after the one that has just ended, or infinity if the run has no known end."""
+    by_steps = by_epochs = math.inf
+    if trainer.max_steps >= 0 and trainer.global_step:
+        by_steps = (trainer.max_steps - trainer.global_step) * (logger_step(trainer) + 1) / trainer.global_step
+    batches, window = trainer.num_training_batches, trainer.accumulate_grad_batches
+    if trainer.max_epochs is not None and trainer.max_epochs >= 0 and math.isfinite(batches):
+        in_this_epoch = math.ceil((batches - trainer.fit_loop.epoch_loop.batch_progress.current.ready) / window)
+        by_epochs = in_this_epoch + (trainer.max_epochs - trainer.current_epoch - 1) * math.ceil(batches / window)
+    return max(0, min(by_steps, by_epochs))
+
+
+def step_fetches_its_batches(trainer: Trainer) -> bool:
+    """Whether ``training_step`` takes the loader's iterator, in which case callbacks do not see its batches."""
+    return is_param_in_hook_signature(trainer.lightning_module.training_step, "dataloader_iter", explicit=True)
+
+
+def interruptions(trainer: Trainer) -> list[Method]:
+    """The methods whose time is not training: a save, a validation run, and the hooks at an epoch's end."""
+    loop = trainer.fit_loop
+    return [(trainer, "save_checkpoint"), (loop.epoch_loop.val_loop, "run"), (loop, "on_advance_end")]
+
+
+def around_fetch(trainer: Trainer) -> tuple[Method, Method]:
+    """The methods that are called just before and just after the training loader is asked for a batch."""
+    loop = trainer.fit_loop.epoch_loop
+    return (loop, "_on_before_fetch"), (loop, "_on_after_fetch")
+
+
+def collective_timeout(trainer: Trainer) -> timedelta | None:
+    return getattr(trainer.strategy, "_timeout", None)
