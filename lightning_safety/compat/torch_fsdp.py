@@ -1,15 +1,25 @@
 """FSDP2's hooks, driven by hand."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 
+@contextmanager
+def outside_inference_mode() -> Iterator[None]:
+    """FSDP keeps the tensors that it first gathered into. Made in inference mode, they could never be trained."""
+    with_gradients = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.set_grad_enabled(with_gradients):
+        yield
+
+
 def enter(unit: Any, *inputs: Tensor) -> tuple[Tensor, ...]:
     """Do what FSDP does before ``unit.forward``: gather its weights, and have backward reduce their gradients."""
-    return unit._get_fsdp_state()._pre_forward(unit, inputs, {})[0]
+    with outside_inference_mode():
+        return unit._get_fsdp_state()._pre_forward(unit, inputs, {})[0]
 
 
 def leave(unit: Any, output: Any) -> Any:

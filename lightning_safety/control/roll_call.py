@@ -38,6 +38,7 @@ class Report(NamedTuple):
 
     place: int
     out_of_batches: int = 0
+    skipping: int = 0
     checksum: int = 0
     seed: int = 0
     wish: int = 0
@@ -61,6 +62,11 @@ def roll_call(mesh: Mesh, report: Report, when: str = "") -> list[Report]:
             f"The ranks are out of step{when}: {name_ranks(ended[True])} ran out of {Place(report.place)} batches "
             f"before {name_ranks(ended[False])}. Give every rank the same number of batches, or end the loop in time "
             "with the Trainer's limit_train_batches, limit_val_batches or limit_test_batches."
+        )
+    if len(skipping := _ranks_by(report.skipping for report in reports)) > 1:
+        raise RanksOutOfStep(
+            f"The ranks are out of step{when}: {name_ranks(skipping[True])} got None for a batch, which skips the "
+            f"step, but {name_ranks(skipping[False])} did not. Yield a batch whose labels are all -100 instead."
         )
     peers = mesh.topology.peers
     for leader in range(0, len(reports), peers):

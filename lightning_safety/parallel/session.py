@@ -1,7 +1,9 @@
 """The stretch of time in which a sharded module can be called: a step, or one call from outside a step."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from threading import Timer
 from typing import Any
 
 from torch import Tensor
@@ -17,6 +19,13 @@ from lightning_safety.parallel.structure import Stack, find_models, has_forward
 from lightning_safety.parallel.turns import Tie, Turns
 from lightning_safety.parallel.unused import Usage
 from lightning_safety.parallel.wrapping import Forward, around
+
+_log = logging.getLogger(__name__)
+_PATIENCE_SECONDS = 10
+_LONELY_CALL = (
+    "Rank %d has called the model outside a step, and is waiting for the other ranks to do the same. The weights are "
+    "sharded, so the call cannot be made on one rank alone, as under `if trainer.is_global_zero`."
+)
 
 
 class Session:
@@ -52,7 +61,8 @@ class Session:
         """Hold a roll call. Returns the seed that this rank shares with its peers, if it has any."""
         topology = self.mesh.topology
         shared = (checksum(batch), draw_seed()) if topology.peers > 1 else (0, 0)
-        reports = roll_call(self.mesh, Report(place, out_of_batches, *shared, wish=True), when)
+        skipping = batch is None and place == Place.TRAINING
+        reports = roll_call(self.mesh, Report(place, out_of_batches, skipping, *shared, wish=True), when)
         return reports[topology.leader].seed + topology.data_rank if topology.peers > 1 else None
 
     def randomness(self, seed: int | None) -> AbstractContextManager[None]:
@@ -120,7 +130,13 @@ class Session:
         if self._in_step:
             self._gather()  # again, after a backward under manual optimization
             return inner(*args, **kwargs)
-        seed = self.agree(Place.CALL, (args, kwargs))
+        # Another rank may be in a collective of Lightning's, where no roll call reaches it.
+        reminder = Timer(_PATIENCE_SECONDS, _log.warning, (_LONELY_CALL, self.mesh.topology.rank))
+        reminder.start()
+        try:
+            seed = self.agree(Place.CALL, (args, kwargs))
+        finally:
+            reminder.cancel()
         with self.step(seed), self.options.autocast(self.mesh.device):
             output = inner(*args, **kwargs)
             self.rest(output)

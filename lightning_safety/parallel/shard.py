@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
+from lightning_safety.compat.torch_fsdp import outside_inference_mode
 from lightning_safety.compat.torch_gradient_mean import ensure_mean
 from lightning_safety.parallel.options import Options
 from lightning_safety.parallel.wrapping import Arguments, Signature
@@ -43,6 +44,13 @@ def shard(unit: nn.Module, mesh: DeviceMesh, left_out: set[nn.Parameter], option
         else OffloadPolicy(),
         ignored_params=left_out,
     )
+    unit.register_forward_pre_hook(_gather_for_inference, prepend=True)
+
+
+def _gather_for_inference(unit: Any, _: Any) -> None:
+    if torch.is_inference_mode_enabled():
+        with outside_inference_mode():
+            unit.unshard()
 
 
 def cast_hidden_states(block: nn.Module, dtype: torch.dtype) -> None:

@@ -86,9 +86,13 @@ class Window:
         self._counts.append(torch.stack(self._counts).mean() if count is None else count.float())
         return self._counts[-1] * (size / _TYPICAL_COUNT)
 
+    def clear(self) -> None:
+        self._counts, self._unweighted = [], False
+
     def close(self) -> Tensor | None:
         """The factor that the accumulated gradients still need, if any."""
-        counts, self._counts, self._unweighted = self._counts, [], False
+        counts = self._counts
+        self.clear()
         return _TYPICAL_COUNT * self._reciprocal_of_mean(torch.stack(counts).sum()) if counts else None
 
     def _reciprocal_of_mean(self, count: Tensor) -> Tensor:

@@ -23,7 +23,12 @@ from lightning_safety.compat.lightning_trainer import avoid_inference_mode
 from lightning_safety.parallel.options import Options
 from lightning_safety.strategies.checkpointing import CheckpointingStrategy
 from lightning_safety.strategies.precision import ShardedPrecision
-from lightning_safety.strategies.preparation import earlier_preparation, prepare, wake_trained_models
+from lightning_safety.strategies.preparation import (
+    earlier_preparation,
+    prepare,
+    trained_parameters,
+    wake_trained_models,
+)
 from lightning_safety.strategies.steps import Steps
 
 
@@ -129,7 +134,7 @@ class FSDP2SafeStrategy(CheckpointingStrategy):
 
         if trainer.state.fn == TrainerFn.FITTING:
             self.setup_optimizers(trainer)
-            lines += wake_trained_models(module, self.optimizers)
+            lines += wake_trained_models(module, trained_parameters(module, self.optimizers))
         for line in lines:
             rank_zero_info(f"fsdp2_safe  {line}")
 

@@ -8,6 +8,7 @@ from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signatu
 from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
+from torchmetrics import Metric
 
 from lightning_safety.compat.transformers_models import is_model
 from lightning_safety.control.mesh import Mesh
@@ -53,13 +54,27 @@ def prepare(module: LightningModule, mesh: Mesh, options: Options) -> Prepared:
                 f"{step} takes dataloader_iter, so we cannot make sure that tensor- and context-parallel peers get "
                 "the same batch. Have it take the batch."
             )
+    for metric in module.modules():
+        if isinstance(metric, Metric):  # its states are neither parameters nor buffers
+            metric.to(mesh.device)
     prepared = vars(module)[_KEY] = Prepared(parallelize(module, mesh, options), LabelCounter(module))
     return prepared
 
 
-def wake_trained_models(module: nn.Module, optimizers: Sequence[Optimizer]) -> list[str]:
+def trained_parameters(module: nn.Module, optimizers: Sequence[Optimizer]) -> set[nn.Parameter]:
+    """What the optimizers hold, provided that the module computes with it."""
+    held = {p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]}
+    if strangers := held - set(module.parameters()):
+        raise ValueError(
+            f"The optimizer holds {len(strangers)} tensors that are not parameters of the sharded module, so they "
+            "would not be trained. Sharding replaces the parameters: collect them inside configure_optimizers, not "
+            "before, and make whatever is trained a part of the module."
+        )
+    return held
+
+
+def wake_trained_models(module: nn.Module, trained: set[nn.Parameter]) -> list[str]:
     """Put the models that are trained into train mode; transformers loads them in eval mode. Frozen ones stay."""
-    trained = {p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]}
 
     def is_trained(model: nn.Module) -> bool:
         return any(parameter.requires_grad and parameter in trained for parameter in model.parameters())

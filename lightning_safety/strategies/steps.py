@@ -71,6 +71,8 @@ class Steps:
 
         size = self._trainer.accumulate_grad_batches
         if size > 1:
+            if self._trainer.fit_loop.epoch_loop.batch_idx % size == 0:
+                self._window.clear()  # as Lightning clears the gradients, also of a window that was broken off
             factor = self._window.weigh(count, size)
         else:
             factor = None if count is None else self._window.weigh_alone(count)

@@ -89,6 +89,25 @@ def test_generation_in_which_ranks_stop_at_different_lengths(options):
     ranks.run(2, generate, options)
 
 
+def decode_by_hand():
+    tokens = models.rows(1, kind="full")[0]["input_ids"][None]
+    expected = models.model()(tokens).logits[:, -1]
+
+    class Decoding(parity.Task):
+        def validation_step(self, tokens):
+            asked = self.model(tokens[:, :-1], use_cache=True).past_key_values
+            logits = self.model(tokens[:, -1:], past_key_values=asked).logits[:, -1]
+            torch.testing.assert_close(logits.cpu(), expected, atol=1e-4, rtol=1e-4)
+            with pytest.raises(ValueError, match="cache is empty"):
+                self.model(tokens[:, -1:], past_key_values=self.model(tokens[:, :-1]).past_key_values)
+
+    parity.trainer(CP).validate(Decoding(models.model()), parity.loader([tokens]), verbose=False)
+
+
+def test_a_cache_is_filled_when_asked_for_and_refused_when_it_was_not():
+    ranks.run(2, decode_by_hand)
+
+
 def validate_then_fit():
     def evaluated_first(*args):
         module = Evaluated()

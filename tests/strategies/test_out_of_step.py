@@ -68,8 +68,20 @@ def test_peers_that_get_different_batches_are_named(options):
         assert "at step 0: ranks 0, 1 got different batches" in error
 
 
+def skip_on_rank_one():
+    def collate(rows):
+        return None if os.environ["RANK"] == "1" else default_collate(rows)
+
+    parity.trainer().fit(parity.Task(models.model()), DataLoader(Stream(2), collate_fn=collate))
+
+
+def test_a_rank_that_skips_a_batch_alone_is_named():
+    for error in errors(skip_on_rank_one):
+        assert "rank 1 got None for a batch" in error
+
+
 class SamplesOnRankZero(parity.Task):
-    def on_train_batch_end(self, *_):
+    def on_train_start(self):
         if self.trainer.is_global_zero:
             self.model(torch.ones(1, 4, dtype=torch.long, device=self.device))
 

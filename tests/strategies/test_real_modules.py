@@ -40,6 +40,16 @@ def test_two_forwards_of_different_lengths_beside_a_frozen_reference(options):
     ranks.run(2, check, options, build=policy_and_reference, step=preference_loss)
 
 
+def after_inference(model, batch):
+    with torch.inference_mode():
+        model(batch["input_ids"])
+    return parity.model_loss(model, batch)
+
+
+def test_a_model_that_first_ran_in_inference_mode_still_trains():
+    ranks.run(2, check, SP, step=after_inference)
+
+
 def modes_in_training():
     pair, modes = policy_and_reference().eval(), set()
 

@@ -79,6 +79,17 @@ def test_wrong_arguments_fail_in_the_constructor(options):
         FSDP2SafeStrategy(**options)
 
 
+def fit_with_an_early_optimizer():
+    model = models.model()
+    optimizer = parity.SGD(model.parameters())
+    with pytest.raises(ValueError, match="collect them inside configure_optimizers"):
+        parity.trainer().fit(parity.Task(model, optimizer=lambda _: optimizer), DataLoader(models.rows(1)))
+
+
+def test_an_optimizer_that_holds_the_unsharded_parameters_is_refused():
+    ranks.run(1, fit_with_an_early_optimizer)
+
+
 def fit_twice(second):
     module = parity.Task(models.model())
     parity.trainer().fit(module, DataLoader(models.rows(1)))

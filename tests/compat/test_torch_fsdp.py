@@ -1,0 +1,26 @@
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+
+from lightning_safety.compat import torch_fsdp
+from tests.support import ranks
+
+
+def drive_by_hand():
+    dist.init_process_group("gloo")
+    unit, used = nn.Linear(2, 2), []
+    fully_shard(unit, mesh=init_device_mesh("cpu", (1,)))
+    torch_fsdp.reduce_missing_gradients(unit, used.append)
+    torch_fsdp.enter(unit)
+    assert not isinstance(unit.weight, DTensor)
+    torch_fsdp.leave(unit, unit.weight.sum()).backward()
+    assert list(map(id, used)) == [id(unit.weight)]
+    assert unit.weight.grad.full_tensor().equal(torch.ones(2, 2))
+    assert unit.bias.grad.full_tensor().equal(torch.zeros(2))
+
+
+def test_a_unit_runs_without_its_forward_and_reduces_zeros_for_what_it_did_not_use():
+    ranks.run(1, drive_by_hand)
