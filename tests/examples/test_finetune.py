@@ -1,0 +1,79 @@
+import json
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+from tokenizers import Tokenizer, pre_tokenizers, trainers
+from tokenizers.models import WordLevel
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
+
+from examples import finetune
+from tests.support import models, ranks
+
+SCRIPT = ranks.ROOT / "examples" / "finetune.py"
+
+
+@pytest.fixture(scope="module")
+def model_folder(tmp_path_factory):
+    folder, words = tmp_path_factory.mktemp("model"), Tokenizer(WordLevel(unk_token="<unk>"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    learner = trainers.WordLevelTrainer(vocab_size=models.VOCABULARY, special_tokens=["<unk>", "<s>", "</s>"])
+    words.train([str(SCRIPT.with_name("station_log.txt"))], learner)
+    PreTrainedTokenizerFast(tokenizer_object=words, eos_token="</s>").save_pretrained(folder)
+    models.model().save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.skipif(ranks.ON_GPU, reason="Lightning's launcher gives each rank a GPU of its own")
+def test_the_example_starts_its_own_ranks_and_lowers_the_perplexity(model_folder, tmp_path):
+    flags = (
+        f"--model {model_folder} --seq-length 32 --lr 0.01 --tp-size 2 --sequence-parallel --enable-grad-ckpt --liger"
+    )
+    done = subprocess.run(
+        [sys.executable, SCRIPT, *flags.split(), "--devices", "2"],
+        cwd=tmp_path,
+        env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},
+        capture_output=True,
+        text=True,
+        timeout=240,
+    )
+    assert done.returncode == 0, done.stderr
+    before, after = map(float, re.findall(r"perplexity \w+: ([\d.]+)", done.stdout))
+    assert after < before
+    assert done.stdout.count("--liger is off") == 1
+    (exported,) = (path.parent for path in tmp_path.glob("finetuned/**/tokenizer.json"))
+    assert AutoModelForCausalLM.from_pretrained(exported).config.vocab_size == models.VOCABULARY
+    assert AutoTokenizer.from_pretrained(exported).eos_token == "</s>"
+
+
+@pytest.mark.parametrize(
+    ("name", "lines", "texts"),
+    [
+        ("notes.txt", ["one", "two"], ["one\ntwo"]),
+        ("notes.jsonl", [json.dumps({"text": t}, ensure_ascii=False) for t in ("a\u2028b", "ç")], ["a\u2028b", "ç"]),
+    ],
+)
+def test_a_file_saved_on_windows_reads_like_a_clean_one(tmp_path, name, lines, texts):
+    (tmp_path / name).write_bytes(("\r\n\r\n".join(lines) + "\r\n \r\n").encode("utf-8-sig"))
+    assert finetune.read_texts(tmp_path / name) == texts
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (None, "No such file"),
+        (b"\n\n", "empty"),
+        (b'{"text": "a"}\n{"text": \n', "line 2 is not JSON"),
+        (b'\n{"body": "a"}\n', "line 2 is not of the form"),
+        (b"\xff\xfe", "utf-8"),
+    ],
+)
+def test_bad_data_gets_one_line(tmp_path, monkeypatch, content, cause):
+    path = tmp_path / "data.jsonl"
+    if content is not None:
+        path.write_bytes(content)
+    monkeypatch.setattr(sys, "argv", ["finetune.py", "--data", str(path)])
+    with pytest.raises(SystemExit, match=rf"^Cannot use --data .*{cause}.*\Z"):
+        finetune.main()

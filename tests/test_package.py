@@ -1,0 +1,13 @@
+import subprocess
+import sys
+
+
+def test_importing_registers_the_strategy_without_loading_models_or_nemo():
+    program = """
+import sys, lightning.pytorch
+known = set(sys.modules)
+import lightning_safety
+assert "fsdp2_safe" in lightning.pytorch.strategies.StrategyRegistry
+assert not [name for name in set(sys.modules) - known if name.split(".")[0] in ("transformers", "nemo", "peft")]
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=120)
