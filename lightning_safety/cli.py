@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
+from lightning_safety.diagnosis.rendering import as_json, as_text, printable
+
 if TYPE_CHECKING:
     from lightning_safety.parallel.options import Options
 
@@ -28,10 +30,29 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _complain(error, status=2)
 
 
+def _declare_diagnose(parser: ArgumentParser) -> None:
+    parser.add_argument("paths", nargs="*", type=Path, metavar="PATH", help="a log, a folder, or - for standard input")
+    parser.add_argument("--json", action="store_true", help="print the findings as JSON")
+    parser.set_defaults(run=_diagnose)
+
+
+def _diagnose(options: Namespace) -> int:
+    from lightning_safety.diagnosis.sources import STANDARD_INPUT, diagnose
+
+    if not options.paths and (sys.stdin.isatty() or not sys.stdin.buffer.peek(1)):  # type: ignore[attr-defined]
+        raise ValueError("diagnose needs a PATH, or a log on standard input.")
+    findings = diagnose(options.paths or [STANDARD_INPUT], _remark)
+    print(as_json(findings) if options.json else as_text(findings))
+    return 0 if findings else 1
+
+
+def _remark(text: object) -> None:
+    """One line on standard error. Paths and libraries' messages may hold anything, so control codes are spelled out."""
+    print(f"{PROGRAM}: {printable(' '.join(str(text).split()))}", file=sys.stderr)
+
+
 def _complain(reason: object, status: int) -> int:
-    """Say why on one line. Paths and library messages may hold anything, so control codes are spelled out."""
-    line = " ".join(str(reason).split())
-    print(f"{PROGRAM}: {''.join(c if c.isprintable() else ascii(c)[1:-1] for c in line)}", file=sys.stderr)
+    _remark(reason)
     return status
 
 
@@ -92,4 +113,5 @@ def _export(arguments: Namespace) -> int:
 # Each command has a summary, and a function that declares its arguments and sets ``run`` to what returns its status.
 COMMANDS: dict[str, tuple[str, Callable[[ArgumentParser], None]]] = {
     "export": ("Turn a checkpoint into a folder that transformers or PEFT loads.", _declare_export),
+    "diagnose": ("Name the root cause of a failed job, from its logs or its folder.", _declare_diagnose),
 }

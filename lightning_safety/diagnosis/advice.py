@@ -1,0 +1,182 @@
+"""What each cause means, and what to do about it."""
+
+import re
+
+from lightning_safety.diagnosis.sightings import Job
+
+# The cause, its name in words, and the remedy.
+CAUSES = {
+    "gpu_oom": ("the GPU's memory ran out", "`lightning-safety plan` predicts what fits."),
+    "host_oom": (
+        "the host's memory ran out",
+        "Ask for more memory, use fewer loader workers, and turn off CPU offload if the GPUs have room. If it happened "
+        "during a save or a load, keep checkpoints sharded, as strategy='fsdp2_safe' does, so that no rank gathers the "
+        "whole model and optimizer. MemoryMonitor shows growth from step to step.",
+    ),
+    "shared_memory": (
+        "/dev/shm is too small",
+        "Loader workers and NCCL pass data through it. Enlarge it (docker run --shm-size=16g or --ipc=host; on "
+        "Kubernetes an emptyDir with medium: Memory), or lower num_workers and prefetch_factor.",
+    ),
+    "disk_full": (
+        "a disk or a quota is full",
+        "Check `df -h`, `df -i` and your quota for the checkpoint folder, HF_HOME and TMPDIR. Keep fewer checkpoints, "
+        "with room for one more than you keep. Do not resume from the file that was being written.",
+    ),
+    "inplace_modification": (
+        "a tensor that backward needs was changed in place",
+        "Clone the tensor before it is changed, or use the operation's out-of-place form. "
+        "Trainer(detect_anomaly=True) shows the forward call that saved it.",
+    ),
+    "recompute_mismatch": (
+        "activation checkpointing recomputed something other than the forward pass",
+        "A block must do the same both times. Set use_cache=False, since a key/value cache grows on the second pass, "
+        "and look for branches on changing state and for contexts that end before backward.",
+    ),
+    "attention_overflow": (
+        "flash attention's backward overflowed a 32-bit index",
+        "That happens once batch x heads x (queries rounded up to 128) x (head size rounded up to 32) passes 2^31, "
+        "which image poolers reach with thousands of one-query rows. Use a smaller micro-batch, or split the call "
+        "along the batch, as strategy='fsdp2_safe' does for scaled_dot_product_attention.",
+    ),
+    "index_out_of_range": (
+        "an index was out of range",
+        "Usually a token id or a label is not below the vocabulary size, or a sequence is longer than the position "
+        "table. Call resize_token_embeddings after adding tokens, and pad labels with -100. The same batch on the CPU "
+        "gives the exact line.",
+    ),
+    "cuda_fault": (
+        "a GPU kernel faulted",
+        "The traceback may show a later call than the guilty one: CUDA_LAUNCH_BLOCKING=1 shows the right one. Turn off "
+        "custom kernels one by one. If it is always the same GPU, suspect the hardware.",
+    ),
+    "hardware": (
+        "a GPU or a node is faulty",
+        "The program is not to blame. Exclude that node and resume from the last checkpoint, and give its "
+        "administrator the output of `nvidia-smi -q` and `dmesg`.",
+    ),
+    "network": (
+        "ranks lost their connection",
+        "A dead peer looks the same, so first pass the logs of all nodes together. If none died, run with "
+        "NCCL_DEBUG=INFO, and check NCCL_SOCKET_IFNAME, NCCL_IB_HCA and the firewall between the nodes named.",
+    ),
+    "collective_mismatch": (
+        "the ranks did not make the same collective calls",
+        "All ranks must make the same collective calls in the same order. Look for unequal numbers of batches, code "
+        "that only some ranks run (logging with sync_dist=True, saving), and parameters that only some batches use. "
+        "TORCH_DISTRIBUTED_DEBUG=DETAIL names the first call that differs.",
+    ),
+    "hang": (
+        "the job stalled",
+        "Look at the rank that is behind, not at those that wait for it: at its data, its storage, or code that it "
+        "alone runs. Watchdog names that rank and shows its stack. Raise the timeout only if the work is meant to "
+        "take that long.",
+    ),
+    "preempted": (
+        "the job was told to stop",
+        "The scheduler or a person sent a signal. Resume from the last checkpoint. PreemptionCheckpoint saves one "
+        "when the signal comes, given time (under SLURM, --signal=TERM@120).",
+    ),
+    "launch_config": (
+        "the launch does not match the machines",
+        "Check that devices and num_nodes agree with the launcher's counts and CUDA_VISIBLE_DEVICES, that every node "
+        "started and reaches MASTER_ADDR, that MASTER_PORT is free, and that the driver suits this build of torch.",
+    ),
+    "non_finite": (
+        "the loss or the gradients are no longer finite",
+        "Resume from a checkpoint from before it began, with a lower learning rate, gradient clipping, and bf16 in "
+        "place of fp16. Look for batches that have no labels. GradientHealthMonitor keeps such steps from the weights.",
+    ),
+    "killed": (
+        "a process was killed",
+        "A SIGKILL comes from the kernel when memory is short, from the scheduler or from a person: see `dmesg -T` and "
+        "`sacct`. A crash in native code usually means an extension that was built for another torch or CUDA.",
+    ),
+    "exception": (
+        "the program raised an exception",
+        "Start from this error. What the other ranks and the launcher print after it follows from it.",
+    ),
+}
+
+# A sentence that comes first when the evidence matches.
+_PARTICULARS = [
+    (
+        "host_oom",
+        r"-9\b|SIGKILL|signal 9|137|Killed$",
+        "The process got a SIGKILL, most likely from the kernel for want of memory: `dmesg -T` or `sacct` confirms it.",
+    ),
+    (
+        "inplace_modification",
+        r"LongTensor \[",
+        "The tensor holds integers, so it is an input such as position_ids. torch's context_parallel slices its inputs "
+        "in place, which breaks activation checkpointing; FSDP2SafeStrategy(context_parallel_size=...) does not.",
+    ),
+    (
+        "cuda_fault",
+        r"CUBLAS_STATUS_(NOT_SUPPORTED|EXECUTION_FAILED)",
+        "A matrix product is often just the first call after the fault. Under tensor or sequence parallelism, suspect "
+        "a Triton kernel, such as Liger's, that was handed a DTensor and read its null pointer.",
+    ),
+    ("cuda_fault", r"device-side assert", "A kernel's own check failed, most often on a token id or a label."),
+    (
+        "exception",
+        r"ChildFailedError|exit ?code|return code|exit status|with code",
+        "This is only the launcher's summary: pass the workers' own output too.",
+    ),
+]
+_MEMORY_SAVERS = {
+    "activation_checkpointing": "activation_checkpointing=True",
+    "fused_loss": "fused_loss=True, which never builds the logits",
+    "context_parallel_size": "context_parallel_size=2 for long sequences",
+    "cpu_offload": "cpu_offload=True",
+}
+_SIZE = r"(\d{1,12}(?:\.\d{1,4})?) (bytes|[KMG]iB)"
+_MIB = {"bytes": 2**-20, "KiB": 2**-10, "MiB": 1, "GiB": 2**10}
+
+
+def advise(cause: str, evidence: str, job: Job) -> str:
+    """The remedy, led by whatever the evidence's own words and numbers add."""
+    particulars = [text for own, pattern, text in _PARTICULARS if own == cause and re.search(pattern, evidence)]
+    if cause == "gpu_oom":
+        particulars = [*_read_allocator(evidence), _ways_to_fit(job)]
+    return " ".join([*particulars, CAUSES[cause][1]])
+
+
+def _read_allocator(message: str) -> list[str]:
+    """What the figures in torch's message say, in place of its one hint for all cases."""
+
+    def mib(pattern: str) -> float | None:
+        found = re.search(pattern.replace("SIZE", _SIZE), message)
+        return float(found[1]) * _MIB[found[2]] if found else None
+
+    wanted, total = mib("Tried to allocate SIZE"), mib("total capac\\w+ of SIZE") or mib("SIZE total capacity")
+    free = mib("SIZE (?:is )?free")
+    allocated = mib("SIZE is allocated by PyTorch") or mib("SIZE already allocated")
+    unused = mib("SIZE is reserved by PyTorch but unallocated")
+    if allocated is not None and (reserved := mib("SIZE reserved in total")) is not None:
+        unused = reserved - allocated
+    if wanted is None or total is None or free is None or allocated is None or unused is None:
+        return []
+    figures = f"{_size(wanted)} was asked for, and {_size(unused)} was reserved but unused"
+    if wanted > total:
+        remarks = [f"One tensor of {_size(wanted)} is larger than the whole GPU, so fragmentation is not the cause."]
+    elif unused + free >= wanted and unused >= total / 50:  # a lesser gain would be used up by the next tensors
+        remarks = [f"Fragmentation matters: {figures}. Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."]
+    else:
+        remarks = [f"Fragmentation is not the cause: {figures}, so the allocator's settings will not help."]
+    if (outside := total - free - allocated - unused) > total / 4:
+        remarks.append(f"{_size(outside)} is held outside this rank's tensors: look for other processes in nvidia-smi.")
+    return remarks
+
+
+def _ways_to_fit(job: Job) -> str:
+    batch = ""
+    if job.micro_batch_size and job.sequence_length:
+        batch = f" (now {job.micro_batch_size} x {job.sequence_length} tokens)"
+    ways = [] if job.micro_batch_size == 1 else [f"a smaller micro-batch{batch} with more accumulation"]
+    ways += [way for option, way in _MEMORY_SAVERS.items() if option not in job.options_in_use]
+    return f"What helps, with FSDP2SafeStrategy's options: {'; '.join([*ways, 'more GPUs'])}."
+
+
+def _size(mib: float) -> str:
+    return f"{mib / 1024:.1f} GiB" if mib >= 1024 else f"{mib:.0f} MiB"

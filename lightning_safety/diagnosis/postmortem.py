@@ -1,0 +1,139 @@
+"""What the records of one run say about its end."""
+
+import re
+import time
+from collections import defaultdict
+
+from lightning_safety.diagnosis.advice import CAUSES
+from lightning_safety.diagnosis.records import Record
+from lightning_safety.diagnosis.sightings import Job, Sighting, Weight
+from lightning_safety.diagnosis.signatures import signatures_in
+
+_LIBRARY = re.compile(r"[/\\](?:(?:site|dist)-packages|lib[/\\]python3[.\d]*|lightning_safety)[/\\]|^<")
+_NEARLY_FULL = 0.95
+
+
+def examine(records: list[Record], job: Job) -> list[Sighting]:
+    """The sightings in a run's records. Notes in ``job`` how the run was set up."""
+    if records:
+        _note_settings(next((record for record in records if record.errors), records[0]), job)
+    raised = [sighting for record in records if record.errors for sighting in read_errors(record)]
+    if any(sighting.weight <= Weight.ERROR for sighting in raised):
+        return raised  # whoever else died or stalled was waiting, or was killed by the launcher
+    stalled = [record for record in records if record.stall]
+    timed_out = {rank for sighting in raised if sighting.cause == "hang" for rank in sighting.ranks}
+    if dead := _first_to_die(records, needs_witness=bool(stalled or timed_out)):
+        return [*raised, *map(_death, dead)]
+    if stalled:
+        first = min(stalled, key=lambda record: record.stall.get("time", 0))
+        return [*raised, stall(records, first.blames, first)]
+    if timed_out:
+        return [stall(records, find_behind(records), next(record for record in records if record.rank in timed_out))]
+    return raised
+
+
+def read_errors(record: Record) -> list[Sighting]:
+    """The signs in one rank's chain of exceptions. Past the first, only a root cause is more than clean-up."""
+    headlines = dict.fromkeys(map(_headline, (record.errors[0], record.errors[-1])))
+    quote = "\n".join([f"[rank{record.rank}]: {headline}" for headline in headlines] + _whereabouts(record))
+    if record.stopped_for in CAUSES:
+        return [
+            Sighting(
+                record.stopped_for, Weight.ROOT, _headline(record.errors[-1]), tuple(record.blames), (0, record.time)
+            )
+        ]
+    signatures = signatures_in(record.errors[0])
+    signatures += [
+        found for error in record.errors[1:] for found in signatures_in(error) if found.weight is Weight.ROOT
+    ]
+    place, ranks = (0, record.time), (record.rank,)
+    sightings = [Sighting(found.cause, found.weight, quote, ranks, place, found.explains) for found in signatures]
+    if all(sighting.weight is Weight.CLUE for sighting in sightings):
+        sightings.append(Sighting("exception", Weight.ERROR, quote, ranks, place))
+    return sightings
+
+
+def find_behind(records: list[Record]) -> list[int]:
+    """The ranks that the others wait for, or none if the records do not tell."""
+    newest = max((record.time for record in records), default=0)
+    if frozen := [r.rank for r in records if not r.errors and newest - r.time > 2 * r.interval + 1]:
+        return frozen
+    # A waiting rank has begun a collective that another has not. So the one at fault lags, and leads nowhere.
+    counts = defaultdict(list)
+    for record in records:
+        for group, count in record.collectives.items():
+            counts[group].append(count)
+    spans = {group: (min(begun), max(begun)) for group, begun in counts.items()}
+    lagging = {r.rank for r in records if any(count < spans[group][1] for group, count in r.collectives.items())}
+    leading = {r.rank for r in records if any(count > spans[group][0] for group, count in r.collectives.items())}
+    if lagging - leading:
+        return sorted(lagging - leading)
+    # Without a collective between them, each rank is stuck by itself.
+    is_whole_job = bool(records) and len(records) == records[0].world_size
+    return [record.rank for record in records if record.idle >= record.interval] if is_whole_job and not lagging else []
+
+
+def stall(records: list[Record], behind: list[int], witness: Record) -> Sighting:
+    """A stall, as ``witness`` saw it."""
+    lines = [f"Watchdog: no progress for {witness.stall.get('seconds', witness.idle):.0f} s"]
+    if behind:
+        lines[0] += f"; behind: rank{'s' * (len(behind) > 1)} {', '.join(map(str, behind))}"
+    shown = next((record for record in records if record.rank in behind), witness)
+    return Sighting("hang", Weight.DEATH, "\n".join(lines + _whereabouts(shown)), tuple(behind), (0, witness.time))
+
+
+def is_dead(record: Record) -> bool:
+    """Whether the rank's process is gone, as far as can be told from this host."""
+    return record.process() is None if record.is_local else time.time() - record.time > 30 * record.interval
+
+
+def _first_to_die(records: list[Record], needs_witness: bool) -> list[Record]:
+    """The ranks that died without a word, and before any other trouble: launchers kill the rest in the same way."""
+    witnessed = {int(rank): when for record in records for rank, when in record.saw_die.items() if rank.isdecimal()}
+    troubles = [record.time for record in records if record.errors]
+    troubles += [record.stall.get("time", 0) for record in records if record.stall]
+    trouble = min(troubles, default=float("inf"))
+    silent = [r for r in records if not r.errors and r.time <= trouble and (r.rank in witnessed or is_dead(r))]
+    if needs_witness:  # a frozen rank is silent too, but nobody saw it die before the stall
+        silent = [record for record in silent if witnessed.get(record.rank, trouble) < trouble]
+    if crashed := [record for record in silent if record.fatal_signal not in ("", "Aborted")]:
+        return crashed
+    if seen := [record for record in silent if record.rank in witnessed]:
+        return [min(seen, key=lambda record: witnessed[record.rank])]
+    earliest = min((record.time for record in silent), default=0)
+    return [record for record in silent if record.time <= earliest + 1.5 * record.interval]
+
+
+def _death(record: Record) -> Sighting:
+    lines = [
+        f"rank {record.rank} died without a word ({record.fatal_signal or 'SIGKILL, or an exit that skips Python'})"
+    ]
+    lines += _whereabouts(record)
+    used, limit = record.memory.get("host_used_gib"), record.memory.get("host_limit_gib")
+    cause = "shared_memory" if record.fatal_signal == "Bus error" else "killed"
+    if used and limit and not record.fatal_signal:
+        lines.append(f"its host last used {used:.1f} of {limit:.1f} GiB")
+        cause = "host_oom" if used > _NEARLY_FULL * limit else cause
+    # Native code aborts over a timeout or a CUDA fault, which it names only in the log.
+    weight = Weight.ECHO if record.fatal_signal == "Aborted" else Weight.DEATH
+    return Sighting(cause, weight, "\n".join(lines), (record.rank,), (0, record.time))
+
+
+def _headline(error: str) -> str:
+    """An error's first line; or its last, if it wraps the traceback of a loader's worker or another process."""
+    lines = error.strip().splitlines() or [""]
+    return lines[-1] if "Traceback (most recent call last)" in error else lines[0]
+
+
+def _whereabouts(record: Record) -> list[str]:
+    """The step and phase, the user's innermost call, and the innermost of all."""
+    own = [frame for frame in record.stack if not _LIBRARY.search(frame)]
+    frames = dict.fromkeys(own[-1:] + record.stack[-1:])
+    return [f"rank {record.rank} was at step {record.step}, in {record.phase}", *(f"at {frame}" for frame in frames)]
+
+
+def _note_settings(record: Record, job: Job) -> None:
+    job.world_size = record.world_size
+    job.options_in_use = tuple(name for name, value in record.layout.items() if value is True or value not in (0, 1))
+    if len(shape := record.batch.get("input_ids", [])) == 2:
+        job.micro_batch_size, job.sequence_length = shape

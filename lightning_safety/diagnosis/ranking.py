@@ -1,0 +1,95 @@
+"""From many signs to a few findings: the root cause first, and no echoes."""
+
+import re
+from collections import defaultdict
+from dataclasses import replace
+
+from lightning_safety.diagnosis.advice import advise
+from lightning_safety.diagnosis.sightings import Finding, Job, Sighting, Weight
+
+MOST_FINDINGS = 10
+_COLLECTIVE = re.compile(r"SeqNum=(\d+), OpType=(\w+)(?:, NumelIn=(\d+))?")
+
+
+def rank_findings(sightings: list[Sighting], job: Job) -> list[Finding]:
+    """Merge the ranks that say the same, and order the causes."""
+    sightings = _explained(sorted(sightings, key=_precedence))
+    if all(sighting.weight in (Weight.HANDLED, Weight.OUTLIVED) for sighting in sightings):
+        return []
+    groups = defaultdict(list)
+    for sighting in _first_words(sightings):
+        groups[sighting.cause, _gist(sighting)].append(sighting)
+    findings = [_finding(group, job) for group in groups.values()]
+    # Among signs that only hint at a death, the later ones follow from the first.
+    return findings[: MOST_FINDINGS if sightings[0].weight <= Weight.DEATH else 1]
+
+
+def _precedence(sighting: Sighting) -> tuple:
+    return sighting.weight, sighting.place
+
+
+def _explained(sightings: list[Sighting]) -> list[Sighting]:
+    """Give vague failures the cause that another sign shows them to have, and drop the clues."""
+    explanations: dict[tuple, Sighting] = {}
+    for sighting in sightings:
+        if sighting.weight in (Weight.ROOT, Weight.CLUE):
+            for vague in sighting.explains:
+                explanations.setdefault((vague, sighting.ranks), sighting)
+    explained = []
+    for sighting in sightings:
+        if better := explanations.get((sighting.cause, sighting.ranks)) or explanations.get((sighting.cause, ())):
+            quotes = [sighting.quote, better.quote] if better.weight is Weight.CLUE else [better.quote, sighting.quote]
+            quote = "\n".join(dict.fromkeys(quotes))
+            sighting = replace(sighting, cause=better.cause, weight=min(sighting.weight, better.weight), quote=quote)
+        if sighting.weight is not Weight.CLUE:
+            explained.append(sighting)
+    return sorted(explained, key=_precedence)
+
+
+def _first_words(sightings: list[Sighting]) -> list[Sighting]:
+    """A rank fails once: keep its best sign, since the others come from wrappers and from cleaning up."""
+    best = sightings[0]
+    heard: set[object] = set()
+    kept = []
+    for sighting in sightings:
+        speakers = {*sighting.ranks} or {("unknown rank of source", sighting.place[0])}
+        is_peer = sighting.weight is best.weight
+        is_own_failure = bool(sighting.ranks) and sighting.weight <= Weight.DEATH
+        if (is_peer or is_own_failure) and not speakers <= heard:
+            kept.append(sighting)
+            heard |= speakers
+    return kept
+
+
+def _gist(sighting: Sighting) -> str:
+    """What tells two exceptions apart: the start of the message, without the numbers that differ from rank to rank."""
+    message = re.search(r"\w*(?:Error|Exception)\b.{0,40}", re.sub(r"\d+", "", sighting.quote))
+    return message[0] if message and sighting.cause == "exception" else ""
+
+
+def _finding(group: list[Sighting], job: Job) -> Finding:
+    cause, quotes = group[0].cause, [group[0].quote]
+    ranks = sorted({rank for sighting in group for rank in sighting.ranks})
+    if group[0].waiting:
+        if disagreeing := _disagreeing(group):
+            cause, quotes = "collective_mismatch", disagreeing
+        else:
+            ranks = _absent(ranks, job)
+    evidence = "\n".join(quotes)
+    return Finding(cause, ranks, evidence, advise(cause, evidence, job))
+
+
+def _disagreeing(timeouts: list[Sighting]) -> list[str]:
+    """Two timeouts in which the same turn of a group was two different collectives, if there are such."""
+    turns: dict[str, dict[tuple, str]] = defaultdict(dict)
+    for timeout in timeouts:
+        if (work := _COLLECTIVE.search(timeout.quote)) and work[2] not in ("SEND", "RECV", "COALESCED"):
+            size = None if "ALLTOALL" in work[2] else work[3]  # the one collective whose sizes may differ
+            turns[work[1]].setdefault((work[2], size), timeout.quote)
+    return next((list(calls.values())[:2] for calls in turns.values() if len(calls) > 1), [])
+
+
+def _absent(waiting: list[int], job: Job) -> list[int]:
+    """The ranks that never timed out, which are those that the others waited for, unless most were not heard from."""
+    size = max(job.world_size or 0, max(waiting, default=-1) + 1)
+    return sorted(set(range(size)) - set(waiting)) if size <= 2 * len(waiting) else []

@@ -1,0 +1,103 @@
+"""Ends that are hard to stage on real ranks, as the records that they leave."""
+
+import json
+
+import pytest
+
+from lightning_safety.diagnosis.records import Record
+from lightning_safety.diagnosis.sources import diagnose
+from tests.diagnosis.logs import CLOSED, out_of_memory, summary, timeout
+
+
+@pytest.fixture
+def run(tmp_path):
+    folder = tmp_path / "crash_reports/20250302-100000"
+    folder.mkdir(parents=True)
+    return folder
+
+
+def write(run, *ranks):
+    for rank, facts in enumerate(ranks):
+        Record(rank, len(ranks), "another-host", 811 + rank, 0.0, **({"time": 100.0} | facts)).write(run)
+
+
+def verdict(run, remark=pytest.fail):
+    return [(finding.cause, finding.ranks) for finding in diagnose([run.parents[1]], remark)]
+
+
+def test_the_witnessed_death_is_the_cause_when_the_launcher_killed_everyone(run):
+    write(run, {"saw_die": {"1": 100.2}}, {}, {"saw_die": {"1": 100.2, "3": 100.4}}, {})
+    assert verdict(run) == [("killed", [1])]
+
+
+def test_without_a_witness_the_rank_that_fell_silent_first_is_the_cause(run):
+    write(run, {"time": 130.0}, {}, {"time": 130.5})
+    assert verdict(run) == [("killed", [1])]
+
+
+def test_a_death_with_the_hosts_memory_full_is_for_want_of_memory(run):
+    write(run, {"memory": {"host_used_gib": 499.0, "host_limit_gib": 500.0}}, {"errors": [CLOSED], "time": 101.0})
+    assert verdict(run) == [("host_oom", [0])]
+
+
+def test_the_record_outranks_the_logs_guess_but_not_the_kernels_word(run):
+    write(run, {"errors": [CLOSED], "time": 101.0}, {})
+    (run.parents[1] / "job.log").write_text(summary(1, -9))
+    assert verdict(run) == [("killed", [1])]
+    (run.parents[1] / "job.err").write_text("slurmstepd: error: Detected 1 oom_kill event in StepId=4410.0.\n")
+    assert verdict(run) == [("host_oom", [1])]
+
+
+def test_ranks_that_nccl_aborted_are_echoes_of_the_timeout_in_the_log(run):
+    write(run, {"fatal_signal": "Aborted"}, {"time": 130.0}, {"fatal_signal": "Aborted"})
+    (run.parents[1] / "job.log").write_text(timeout(0) + timeout(2))
+    assert verdict(run) == [("hang", [1])]
+
+
+def test_a_rank_that_waits_for_a_waiting_rank_does_not_get_it_blamed(run):
+    gave_up = {"errors": ["RuntimeError: Timed out waiting 9000ms for recv operation to complete"]}
+    write(
+        run,
+        {"collectives": {"tensor@0": 8, "data@0": 3}, "time": 101.0},
+        {"collectives": {"tensor@0": 7, "data@1": 3}, "time": 101.0},
+        {"collectives": {"tensor@2": 8, "data@0": 4}} | gave_up,
+        {"collectives": {"tensor@2": 8, "data@1": 4}} | gave_up,
+    )
+    assert verdict(run) == [("hang", [1])]
+
+
+def test_advice_on_gpu_memory_leaves_out_the_options_in_use(run):
+    layout = {"activation_checkpointing": True, "fused_loss": False, "context_parallel_size": 1}
+    write(run, {"errors": [out_of_memory()], "layout": layout, "batch": {"input_ids": [4, 512]}})
+    (finding,) = diagnose([run], pytest.fail)
+    assert "activation_checkpointing" not in finding.advice
+    assert all(words in finding.advice for words in ("fused_loss", "context_parallel_size", "4 x 512", "Fragmentation"))
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda text: text[: len(text) // 2],
+        lambda text: "",
+        lambda text: "[" * 100_000,
+        lambda text: json.dumps(json.loads(text) | {"version": 2}),
+        lambda text: json.dumps(json.loads(text) | {"errors": [7]}),
+        lambda text: '{"version": 1}',
+    ],
+)
+def test_a_torn_record_is_skipped_with_a_remark(run, damage):
+    write(run, {"errors": [CLOSED]}, {"errors": ["KeyError: 'labels'"]})
+    (run / "rank0.json").write_text(damage((run / "rank0.json").read_text()))
+    remarks = []
+    assert verdict(run, remarks.append) == [("exception", [1])]
+    assert len(remarks) == 1
+    assert "rank0.json" in remarks[0]
+
+
+def test_the_first_version_of_the_format_still_opens(run):
+    (run / "rank0.json").write_text(
+        '{"version": 1, "rank": 0, "world_size": 1, "host": "gpu7", "pid": 811, "process_started": 0, "step": 12,'
+        '"phase": "backward", "errors": ["KeyError: 1"], "stack": ["train.py:3 in main"], "added_later": null}'
+    )
+    (finding,) = diagnose([run], pytest.fail)
+    assert finding.evidence == "[rank0]: KeyError: 1\nrank 0 was at step 12, in backward\nat train.py:3 in main"
