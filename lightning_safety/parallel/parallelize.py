@@ -3,6 +3,7 @@
 from torch import nn
 
 from lightning_safety.control.mesh import Mesh
+from lightning_safety.parallel.attention_guard import guard_attention
 from lightning_safety.parallel.branches import attention_modules, feed_branches
 from lightning_safety.parallel.cache import notice_cache_requests
 from lightning_safety.parallel.context import split_attention
@@ -26,6 +27,7 @@ def parallelize(module: nn.Module, mesh: Mesh, options: Options) -> Session:
     splits = lay_out(stacks, shared, options)
     summary = describe(module, splits, mesh.topology, options)
 
+    guard_attention()
     place_buffers(module, mesh)
     if options.compute_dtype.itemsize == 2:
         keep_norm_dtypes(module)

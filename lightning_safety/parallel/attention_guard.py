@@ -1,0 +1,65 @@
+"""Keeping attention calls small enough for flash attention's backward.
+
+That kernel accumulates the queries' gradient in a buffer of batch x heads x queries x head size, with the last two
+rounded up, and indexes it with 32 bits. Rows of a batch do not interact, so splitting the call along it is exact.
+
+The guard sits in torch's dispatcher, in front of ``scaled_dot_product_attention``. There it sees every call, however
+the function was imported, in recomputation and in tracing for ``torch.compile`` too, and no other operation pays.
+"""
+
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+INDEX_LIMIT = 2**31
+
+_attend = torch.ops.aten.scaled_dot_product_attention.default.decompose  # torch's own choice of kernel
+
+
+@cache
+def guard_attention() -> torch.library.Library:
+    """Guard this process's attention calls from now on. The cache keeps the registration alive."""
+    library = torch.library.Library("aten", "IMPL")
+    for key in ("AutogradCUDA", "AutogradCPU"):  # on the CPU too, so that a trial there does what the GPUs will
+        library.impl("scaled_dot_product_attention", _guarded, key)
+    return library
+
+
+def _guarded(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, *args: Any, **kwargs: Any
+) -> Tensor:
+    inputs = (query, key, value, attn_mask)
+    has_backward = torch.is_grad_enabled() and (query.requires_grad or key.requires_grad or value.requires_grad)
+    if not has_backward or query.dim() != 4:  # flash attention takes no other shape
+        return _attend(*inputs, *args, **kwargs)
+    batch, heads, queries, head_size = query.shape
+    row = heads * _round_up(queries, 128) * _round_up(head_size, 32)
+    if batch * row <= INDEX_LIMIT:
+        return _attend(*inputs, *args, **kwargs)
+    if row > INDEX_LIMIT:
+        raise ValueError(
+            f"One row of {heads} heads x {queries} queries x head size {head_size} would overflow the 32-bit index of "
+            "attention's backward, so the largest safe batch is 0 and splitting it cannot help. Use at most "
+            f"{INDEX_LIMIT // (heads * _round_up(head_size, 32)) // 128 * 128} queries, or spread the heads over ranks "
+            "with context_parallel_size or tensor_parallel_size."
+        )
+    rows = INDEX_LIMIT // row
+    count = (batch + rows - 1) // rows
+    pieces = [
+        tensor.split(rows) if tensor is not None and tensor.dim() == 4 and len(tensor) == batch else [tensor] * count
+        for tensor in inputs
+    ]
+    return _join([_attend(*piece, *args, **kwargs) for piece in zip(*pieces, strict=True)])
+
+
+def _round_up(size: int, multiple: int) -> int:
+    return (size + multiple - 1) // multiple * multiple
+
+
+def _join(outputs: list[Tensor]) -> Tensor:
+    """Fused kernels lay out their result with the queries before the heads, and models ``view`` it on that promise."""
+    if outputs[0].is_contiguous():
+        return torch.cat(outputs)
+    return torch.cat([output.transpose(1, 2) for output in outputs]).transpose(1, 2)
