@@ -6,21 +6,25 @@ from lightning_safety.compat.python_startup import started_as_command
 # the commands import what they need themselves, and everyone else gets the public names and the strategy's name here.
 if not started_as_command():
     from lightning_safety.callbacks import (
+        CrashReporter,
         GradientHealthMonitor,
         MemoryMonitor,
         PreemptionCheckpoint,
         ThroughputMeter,
+        Watchdog,
         safety_callbacks,
     )
     from lightning_safety.checkpoint.pretrained import from_pretrained
     from lightning_safety.strategies import FSDP2SafeStrategy
 
 __all__ = [
+    "CrashReporter",
     "FSDP2SafeStrategy",
     "GradientHealthMonitor",
     "MemoryMonitor",
     "PreemptionCheckpoint",
     "ThroughputMeter",
+    "Watchdog",
     "from_pretrained",
     "safety_callbacks",
 ]

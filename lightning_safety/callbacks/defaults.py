@@ -2,16 +2,20 @@
 
 from lightning.pytorch import Callback
 
+from lightning_safety.callbacks.crash_reporter import CrashReporter
 from lightning_safety.callbacks.gradient_health_monitor import GradientHealthMonitor
 from lightning_safety.callbacks.memory_monitor import MemoryMonitor
 from lightning_safety.callbacks.preemption_checkpoint import PreemptionCheckpoint
 from lightning_safety.callbacks.throughput_meter import ThroughputMeter
+from lightning_safety.callbacks.watchdog import Watchdog
 
 CLASSES: tuple[type[Callback], ...] = (
     ThroughputMeter,
     MemoryMonitor,
     GradientHealthMonitor,
     PreemptionCheckpoint,
+    Watchdog,
+    CrashReporter,
 )
 
 

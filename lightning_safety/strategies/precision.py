@@ -34,6 +34,7 @@ class ShardedPrecision(Precision):
 
     def attach(self, module: nn.Module, session: Session) -> None:
         self._module, self._session = module, session
+        self.options = session.options  # for crash records
         self.topology, self.window = session.mesh.topology, Window(session.mesh)
 
     @override

@@ -1,0 +1,160 @@
+"""Noticing a stall, and naming the rank that the others wait for."""
+
+import math
+import os
+import sys
+import time
+from collections import defaultdict, deque
+from contextlib import suppress
+from datetime import timedelta
+from typing import NoReturn
+
+import psutil
+import torch.distributed as dist
+from lightning.pytorch import LightningModule, Trainer
+from typing_extensions import override
+
+from lightning_safety.callbacks.recorder import START_UP, Recorder
+from lightning_safety.callbacks.recording import FINISHING, SAVING, RecordingCallback, recorder_of
+from lightning_safety.diagnosis.postmortem import examine, find_behind, stall
+from lightning_safety.diagnosis.ranking import rank_findings
+from lightning_safety.diagnosis.records import Record, read_run
+from lightning_safety.diagnosis.rendering import describe, printable, rank_ranges
+from lightning_safety.diagnosis.sightings import Job
+
+# Without a timeout, a phase is reported once it has taken ten times as long as it recently did at its slowest.
+SLOWNESS = 10
+SHORTEST_STALL = 30.0
+UNFAMILIAR_STALL = 300.0  # for a phase's first runs, which may compile, download or fill a cache
+FROZEN_BEATS = 10  # missed by the thread, past the timeout, before the process ends without it
+ABANDONED = 10.0  # how long a rank may stand still after another is gone
+
+
+class Watchdog(RecordingCallback):
+    """Reports a stall in a step, the loader, a collective or a save, with the stack of the rank that is behind.
+
+    Each rank watches itself from a thread, and reads the others' records under ``default_root_dir``, so it makes no
+    collective call. A rank that stands still after another has died, or whose torchrun is gone, exits with status 1.
+
+    Args:
+        timeout: Seconds, or a ``timedelta``, that one phase of a step, one batch or one save may take before every rank
+            exits with status 1. Start-up is exempt; a first step that compiles is not. With None the usual times are
+            learned, and a stall is only reported.
+
+    Example::
+
+        Trainer(callbacks=[Watchdog(timeout=600)])
+    """
+
+    def __init__(self, timeout: float | timedelta | None = None) -> None:
+        seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+        is_number = isinstance(seconds, int | float) and not isinstance(seconds, bool)
+        if seconds is not None and not (is_number and 0 < seconds < math.inf):
+            raise ValueError(f"timeout must be a positive number of seconds, a timedelta or None, not {timeout!r}.")
+        self._timeout = seconds
+
+    @override
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        recorder = recorder_of(trainer)
+        watch = _Watch(recorder, self._timeout)
+        recorder.on_move, recorder.on_beat = watch.learn, watch.check
+
+
+class _Watch:
+    """One run's watch. ``learn`` runs in the training thread, and all else in the recorder's."""
+
+    def __init__(self, recorder: Recorder, timeout: float | None) -> None:
+        self.recorder, self.record, self.timeout = recorder, recorder.record, timeout
+        self.durations: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=100))
+        self.launcher = os.getppid() if dist.is_torchelastic_launched() else None
+        self.noticed: tuple[str, float] | None = None  # the position at which a stall was first seen
+        self.looked_for_peers = time.monotonic()
+
+    def learn(self, phase: str, seconds: float) -> None:
+        self.durations[phase].append(seconds)
+        if phase == START_UP:
+            self._postpone_exit()
+
+    def check(self) -> None:
+        phase, since = position = self.recorder.position
+        idle = time.monotonic() - since
+        timeout = self.timeout if phase != START_UP else None
+        if timeout:
+            self._postpone_exit()
+        if self.launcher not in (None, os.getppid()):
+            self._exit(f"Watchdog: rank {self.record.rank} exits, since its launcher is gone.")
+        if self.record.stall and position != self.noticed:
+            self.record.stall, self.record.blames = {}, []
+            self.recorder.write()
+            _say(f"Watchdog: rank {self.record.rank} is moving again.")
+        needs_others = phase not in (SAVING, FINISHING)
+        if idle > (ABANDONED if needs_others else UNFAMILIAR_STALL) and self._is_time_to_look():
+            self._exit_if_abandoned()
+        if idle > (timeout or self._usual_limit(phase)) and not self.record.stall:
+            if position == self.noticed:
+                self._report(idle, is_fatal=timeout is not None)
+            self.noticed = position  # one more beat, in which all records come to show the stall
+
+    def _postpone_exit(self) -> None:
+        if self.timeout:
+            self.recorder.exit_if_frozen_for(self.timeout + FROZEN_BEATS * self.record.interval)
+
+    def _usual_limit(self, phase: str) -> float:
+        durations = list(self.durations.get(phase, ()))[1:]
+        return max(SHORTEST_STALL, SLOWNESS * max(durations)) if durations else UNFAMILIAR_STALL
+
+    def _is_time_to_look(self) -> bool:
+        if is_time := time.monotonic() - self.looked_for_peers > 5 * self.record.interval:
+            self.looked_for_peers = time.monotonic()
+        return is_time
+
+    def _exit_if_abandoned(self) -> None:
+        everyone = read_run(self.recorder.folder)
+        witnessed = {rank for record in everyone for rank in record.saw_die}
+        if gone := [record.rank for record in everyone if record.errors or str(record.rank) in witnessed]:
+            job = Job()
+            causes = [describe(first, "First cause") for first in rank_findings(examine(everyone, job), job)[:1]]
+            self._exit("\n".join([f"Watchdog: rank {self.record.rank} exits, left by {rank_ranges(gone)}.", *causes]))
+
+    def _report(self, idle: float, is_fatal: bool) -> None:
+        if is_fatal:
+            self._exit_if_abandoned()
+        everyone = read_run(self.recorder.folder) or [self.record]
+        behind = next((record.blames for record in everyone if record.stall), None)
+        is_first = behind is None
+        self.record.blames = find_behind(everyone) if behind is None else behind
+        self.record.stall = {"seconds": idle, "time": time.time()}
+        self.recorder.write()
+        self.recorder.dump_stacks()
+        if is_first:
+            _say(self._describe(everyone))
+        if is_fatal:
+            time.sleep(2 * self.record.interval)  # the others dump their stacks before they see a connection close
+            self._kill_frozen()
+            self._exit(f"Watchdog: rank {self.record.rank} exits after its timeout of {self.timeout:g} s.")
+
+    def _describe(self, everyone: list[Record]) -> str:
+        behind = self.record.blames
+        finding = rank_findings([stall(everyone, behind, self.record)], Job())[0]
+        shown = next((record for record in everyone if record.rank in behind), self.record)
+        lines = [describe(finding, "Watchdog"), f"  The stack of rank {shown.rank}, the innermost call last:"]
+        lines += [f"    {printable(frame)}" for frame in shown.stack[-12:]]
+        return "\n".join([*lines, f"  All threads' stacks are in {printable(str(self.recorder.folder))}/rank*.trail"])
+
+    def _kill_frozen(self) -> None:
+        """A stopped process cannot end itself."""
+        for record in read_run(self.recorder.folder):
+            with suppress(psutil.Error):
+                if (process := record.process()) and process.status() == psutil.STATUS_STOPPED:
+                    process.kill()
+
+    def _exit(self, last_words: str) -> NoReturn:
+        """The training thread may be stuck in native code, where no exception or signal handler reaches it."""
+        _say(last_words)
+        os._exit(1)
+
+
+def _say(text: str) -> None:
+    with suppress(OSError, ValueError):  # the launcher may have taken the pipe with it
+        sys.stderr.write(f"\n{text}\n")
+        sys.stderr.flush()

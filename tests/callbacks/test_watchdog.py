@@ -1,0 +1,103 @@
+import os
+import time
+from datetime import timedelta
+
+import pytest
+
+from lightning_safety.callbacks import watchdog
+from lightning_safety.callbacks.watchdog import Watchdog
+from lightning_safety.diagnosis.records import read_run
+from tests.callbacks import planted
+from tests.callbacks.planted import evidence, fit, verdict
+from tests.diagnosis import logs
+from tests.support import ranks
+
+TIMEOUT = 15 if ranks.ON_GPU else 3  # NCCL connects during the first step
+
+
+@pytest.mark.parametrize(
+    ("strategy", "place", "phase"),
+    [
+        ("fsdp2_safe", "step", "the training step"),
+        ("fsdp2_safe", "loader", "the wait for a training batch"),
+        ("ddp", "save", "a checkpoint's save"),
+    ],
+)
+def test_a_stall_ends_every_rank_and_names_the_one_behind(strategy, place, phase, tmp_path):
+    outcomes = ranks.launch(3, fit, tmp_path, [Watchdog(TIMEOUT)], planted.stall, place, strategy=strategy, timeout=60)
+    assert all(outcome.exitcode for outcome in outcomes)
+    assert verdict(tmp_path) == [("hang", [1])]
+    assert f"rank 1 was at step 2, in {phase}" in evidence(tmp_path)
+    printed = "".join(outcome.output for outcome in outcomes)
+    assert "in stall" in printed
+    assert logs.verdict(printed) == [("hang", [1])]
+    assert "in stall" in next(tmp_path.glob("crash_reports/*/rank1.trail")).read_text()
+
+
+def test_a_stopped_process_is_named_and_ended_by_its_peers(tmp_path):
+    callbacks = [Watchdog(timedelta(seconds=TIMEOUT))]
+    outcomes = ranks.launch(2, fit, tmp_path, callbacks, planted.stop, strategy="ddp", timeout=60)
+    assert all(outcome.exitcode for outcome in outcomes)
+    assert verdict(tmp_path) == [("hang", [1])]
+
+
+def fit_with(limits, *args, **kwargs):
+    vars(watchdog).update(limits)
+    fit(*args, **kwargs)
+
+
+def test_a_rank_that_holds_the_gil_still_ends(tmp_path):
+    arguments = (tmp_path, [Watchdog(1.5)], planted.hold_the_gil)
+    (outcome,) = ranks.launch(1, fit_with, {"FROZEN_BEATS": 2}, *arguments, at=0, accelerator="cpu", timeout=60)
+    assert outcome.exitcode == 1
+    assert verdict(tmp_path) == [("hang", [0])]
+    assert "in hold_the_gil" in evidence(tmp_path)
+
+
+def test_without_a_timeout_a_stall_is_reported_and_the_run_goes_on(tmp_path):
+    limits = {"SHORTEST_STALL": 1, "SLOWNESS": 2}
+    outcomes = ranks.launch(2, fit_with, limits, tmp_path, [Watchdog()], planted.pause, strategy="ddp")
+    assert [outcome.exitcode for outcome in outcomes] == [0, 0]
+    assert "behind: rank 1" in outcomes[0].output + outcomes[1].output
+    assert verdict(tmp_path) == []
+
+
+def die_or_wait():
+    """A backend that, like NCCL, does not notice that its peer is gone."""
+    time.sleep(0.5)
+    planted.kill() if os.environ["RANK"] == "1" else planted.stall()
+
+
+def fit_and_lose_rank_1(folder):
+    fit_with({"ABANDONED": 1}, folder, [Watchdog()], die_or_wait, at=int(os.environ["RANK"]), strategy="ddp")
+
+
+def test_a_rank_does_not_wait_for_a_dead_peer(tmp_path):
+    outcomes = ranks.launch(2, fit_and_lose_rank_1, tmp_path, timeout=60)
+    assert [outcome.exitcode for outcome in outcomes] == [1, -9]
+    assert verdict(tmp_path) == [("killed", [1])]
+
+
+def launch_and_vanish(folder):
+    if not os.fork():
+        fit(folder, [Watchdog()], planted.stall, at=0, accelerator="cpu")
+    while not any(folder.glob("crash_reports/*/rank0.json")):
+        time.sleep(0.05)
+    time.sleep(0.5)
+
+
+def test_a_rank_does_not_outlive_its_launcher(tmp_path):
+    ranks.run(1, launch_and_vanish, tmp_path)
+    (record,) = read_run(next(tmp_path.glob("crash_reports/*")))
+    deadline = time.monotonic() + 30
+    while (orphan := record.process()) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    if orphan:
+        orphan.kill()
+    assert orphan is None
+
+
+@pytest.mark.parametrize("timeout", [0, -1, float("nan"), float("inf"), "60", True, timedelta(0)])
+def test_a_timeout_that_is_no_duration_is_refused(timeout):
+    with pytest.raises(ValueError, match="positive number of seconds"):
+        Watchdog(timeout)
