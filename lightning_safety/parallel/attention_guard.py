@@ -27,6 +27,10 @@ def guard_attention() -> torch.library.Library:
     return library
 
 
+def largest_safe_batch(heads: int, queries: int, head_size: int) -> int:
+    return INDEX_LIMIT // max(1, heads * _round_up(queries, 128) * _round_up(head_size, 32))
+
+
 def _guarded(
     query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, *args: Any, **kwargs: Any
 ) -> Tensor:
@@ -35,17 +39,16 @@ def _guarded(
     if not has_backward or query.dim() != 4:  # flash attention takes no other shape
         return _attend(*inputs, *args, **kwargs)
     batch, heads, queries, head_size = query.shape
-    row = heads * _round_up(queries, 128) * _round_up(head_size, 32)
-    if batch * row <= INDEX_LIMIT:
+    rows = largest_safe_batch(heads, queries, head_size)
+    if batch <= rows:
         return _attend(*inputs, *args, **kwargs)
-    if row > INDEX_LIMIT:
+    if rows == 0:
         raise ValueError(
             f"One row of {heads} heads x {queries} queries x head size {head_size} would overflow the 32-bit index of "
             "attention's backward, so the largest safe batch is 0 and splitting it cannot help. Use at most "
             f"{INDEX_LIMIT // (heads * _round_up(head_size, 32)) // 128 * 128} queries, or spread the heads over ranks "
             "with context_parallel_size or tensor_parallel_size."
         )
-    rows = INDEX_LIMIT // row
     count = (batch + rows - 1) // rows
     pieces = [
         tensor.split(rows) if tensor is not None and tensor.dim() == 4 and len(tensor) == batch else [tensor] * count
