@@ -49,7 +49,7 @@ class ShardedPrecision(Precision):
         return self._session.options.autocast(self._session.mesh.device)
 
     @override
-    def backward(self, tensor: Tensor, model: LightningModule, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+    def backward(self, tensor: Tensor, model: LightningModule, optimizer: Any, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
         self._settled.clear()
         self._measured = None
         loss = tensor if self.scaler is None else self.scaler.scale(tensor)
@@ -57,7 +57,7 @@ class ShardedPrecision(Precision):
             model.backward(loss, *args, **kwargs)
 
     @override
-    def optimizer_step(self, optimizer: Any, model: LightningModule, closure: Callable[[], Any], **kwargs: Any) -> Any:
+    def optimizer_step(self, optimizer: Any, model: LightningModule, closure: Callable[[], Any], **kwargs: Any) -> Any:  # type: ignore[override]
         def evaluate() -> Any:
             loss = closure()
             self._settle(optimizer)

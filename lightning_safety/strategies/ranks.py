@@ -50,7 +50,7 @@ class MeshStrategy(lightning_trainer.LaunchingStrategy):
             devices = len(self.parallel_devices or ())
             self.cluster_environment.set_global_rank(self.node_rank * devices + self.local_rank)
             self.cluster_environment.set_world_size(self.num_nodes * devices)
-        rank_zero_only.rank = self.global_rank
+        rank_zero_only.rank = self.global_rank  # type: ignore[attr-defined]
 
     @override
     def setup_environment(self) -> None:
@@ -101,7 +101,8 @@ class MeshStrategy(lightning_trainer.LaunchingStrategy):
         assert self.lightning_module is not None
         if self._topology.peers == 1:
             return
-        held = [value for callback in self.lightning_module.trainer.callbacks for value in vars(callback).values()]
+        trainer: Any = self.lightning_module.trainer
+        held = [value for callback in trainer.callbacks for value in vars(callback).values()]
         for holder in (self.lightning_module, *held):
             for metric in holder.modules() if isinstance(holder, torch.nn.Module) else ():
                 if isinstance(metric, Metric) and metric.process_group is None and metric.dist_sync_fn is None:
