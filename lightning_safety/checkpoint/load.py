@@ -1,6 +1,8 @@
 """Reading a checkpoint back into a model that may be laid out differently."""
 
+import io
 import logging
+import zipfile
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -9,8 +11,8 @@ import torch
 from torch.distributed.tensor import DTensor, Replicate
 
 from lightning_safety.checkpoint.contents import LIKE, TENSOR, WEIGHTS, Place, is_stand_in, rank_file, replace_leaves
-from lightning_safety.checkpoint.manifest import Manifest
-from lightning_safety.checkpoint.pickles import DataUnpickler, ForeignTypeError, loads
+from lightning_safety.checkpoint.manifest import DamagedCheckpointError, Manifest
+from lightning_safety.checkpoint.pickles import DataUnpickler, ForeignTypeError, load
 from lightning_safety.checkpoint.shards import Shards, fill, local
 from lightning_safety.checkpoint.team import Team
 from lightning_safety.control.topology import Topology
@@ -61,6 +63,27 @@ def read_checkpoint(
     return checkpoint
 
 
+def read_single_file(path: Path, team: Team) -> dict[str, Any]:
+    """A checkpoint that another strategy wrote. The file is mapped, so each rank reads only the parts that it takes."""
+    checkpoint: dict[str, Any] = {}
+
+    def read() -> None:
+        if not zipfile.is_zipfile(path):
+            raise DamagedCheckpointError.at(path, "it is cut short, or is no file of torch.save")
+        checkpoint.update(load(path))
+        if WEIGHTS not in checkpoint:
+            raise ValueError(f"{path} is not a Lightning checkpoint: it has no {WEIGHTS!r}.")
+
+    team.each(read)
+    return checkpoint
+
+
+def shard_like(weight: torch.Tensor, whole: Any) -> Any:
+    """This rank's part of a value that belongs to ``weight``, unless it is sharded already or a single number."""
+    is_whole = isinstance(whole, torch.Tensor) and not isinstance(whole, DTensor) and whole.ndim > 0
+    return fill(_room_for(whole, weight), whole) if is_whole and whole.shape == weight.shape else whole
+
+
 def set_weights(module: torch.nn.Module, state: Mapping[str, Any], strict: bool) -> None:
     """Load by the names of ``state_dict()``, whatever names the module's own ``load_state_dict`` may want."""
     live, state = module.state_dict(), dict(state)
@@ -109,15 +132,11 @@ def _read_entries(file: Path, leave_out: Collection[str]) -> dict[str, Any]:
     entries = {}
     for name in (name for name in pickled if name not in leave_out):
         try:
-            entries[name] = loads(pickled[name])
-        except ForeignTypeError as foreign:
-            finding = (
-                f"The entry {name!r} of the checkpoint {file.parents[1]} holds a {foreign}, and building one could "
-                "run code. If you trust the checkpoint, pass that type to torch.serialization.add_safe_globals first."
-            )
+            entries[name] = load(io.BytesIO(pickled[name]))
+        except ForeignTypeError as error:
             if name not in DISPENSABLE:
-                raise ValueError(finding) from None
-            log.info(f"{finding} It is left out, which does not affect the run.")
+                raise ValueError(f"Cannot read {name!r} from {file.parents[1]}. {error}") from None
+            log.debug(f"{name!r} is left out. {error}")
     return entries
 
 

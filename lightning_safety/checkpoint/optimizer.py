@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from lightning_safety.checkpoint.load import some
+from lightning_safety.checkpoint.load import shard_like, some
 
 
 def optimizer_state(optimizer: torch.optim.Optimizer, module: torch.nn.Module) -> dict[str, Any]:
@@ -22,6 +22,9 @@ def optimizer_state(optimizer: torch.optim.Optimizer, module: torch.nn.Module) -
 
 def set_optimizer_state(optimizer: torch.optim.Optimizer, module: torch.nn.Module, state: Mapping[str, Any]) -> None:
     groups, stored = _names_by_group(optimizer, module), state["param_groups"]
+    if any(isinstance(entry, int) for group in stored for entry in group["params"]):
+        optimizer.load_state_dict({**state, "state": _sharded(optimizer, state["state"])})
+        return
     here = {f"{name} (group {index})" for index, names in enumerate(groups) for name in names}
     there = {f"{name} (group {index})" for index, group in enumerate(stored) for name in group["params"]}
     if here != there:
@@ -31,6 +34,16 @@ def set_optimizer_state(optimizer: torch.optim.Optimizer, module: torch.nn.Modul
         )
     groups_in_order = [group | {"params": names} for group, names in zip(stored, groups, strict=True)]
     optimizer.load_state_dict({**state, "param_groups": groups_in_order})
+
+
+def _sharded(optimizer: torch.optim.Optimizer, by_position: Mapping[int, Any]) -> dict[int, Any]:
+    """The state that another strategy saved, which is whole and has no names."""
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    return {
+        index: {key: shard_like(parameter, value) for key, value in by_position[index].items()}
+        for index, parameter in enumerate(parameters)
+        if index in by_position
+    }
 
 
 def _names_by_group(optimizer: torch.optim.Optimizer, module: torch.nn.Module) -> list[list[str]]:

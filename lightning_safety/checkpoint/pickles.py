@@ -2,8 +2,9 @@
 
 import io
 import pickle
+from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 
@@ -27,7 +28,7 @@ PLAIN_DATA = PICKLED_NAMES | {
 
 
 class ForeignTypeError(ValueError):
-    """A pickle names a class or function that is not known to be plain data. The message is that name."""
+    """A pickle names a class or function that is not known to be plain data."""
 
 
 class DataUnpickler(pickle.Unpickler):
@@ -39,7 +40,10 @@ class DataUnpickler(pickle.Unpickler):
             trusted, its_name = entry if isinstance(entry, tuple) else (entry, None)
             if full_name == (its_name or f"{trusted.__module__}.{trusted.__qualname__}"):
                 return trusted
-        raise ForeignTypeError(full_name)
+        raise ForeignTypeError(
+            f"The checkpoint names {full_name}, and calling that could run code. If you trust the checkpoint, pass it "
+            "to torch.serialization.add_safe_globals first."
+        )
 
 
 def dumps(value: Any) -> bytes:
@@ -48,7 +52,7 @@ def dumps(value: Any) -> bytes:
     return stream.getvalue()
 
 
-def loads(content: bytes) -> Any:
+def load(source: Path | BinaryIO) -> Any:
     # torch's own weights_only reader cannot build a deque, a defaultdict or the index of a distributed checkpoint.
     reader = SimpleNamespace(__name__=__name__, Unpickler=DataUnpickler, load=lambda f, **_: DataUnpickler(f).load())
-    return torch.load(io.BytesIO(content), map_location="cpu", pickle_module=reader, weights_only=False)
+    return torch.load(source, "cpu", reader, weights_only=False, mmap=isinstance(source, Path))

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.utils.data import DistributedSampler
 
-from lightning_safety.compat.lightning_loops import generators, samplers
+from lightning_safety.compat.lightning_samplers import samplers
 
 
 def random_state(device: torch.device, loaders: Sequence[Any]) -> dict[str, Any]:
@@ -16,7 +16,7 @@ def random_state(device: torch.device, loaders: Sequence[Any]) -> dict[str, Any]
         "python": random.getstate(),
         "numpy": np.random.get_state(),
         "cpu": torch.get_rng_state(),
-        "generators": [generator.get_state() for loader in loaders for generator in generators(loader)],
+        "generators": [generator.get_state() for generator in _generators(loaders)],
         "sampler_seeds": [sampler.seed for sampler in _seeded_samplers(loaders)],
     }
     if device.type != "cpu":
@@ -30,11 +30,15 @@ def set_random_state(state: dict[str, Any], device: torch.device, loaders: Seque
     torch.set_rng_state(state["cpu"])
     if device.type != "cpu" and device.type in state:
         torch.get_device_module(device).set_rng_state(state[device.type], device)
-    found = [generator for loader in loaders for generator in generators(loader)]
-    for generator, saved in zip(found, state["generators"], strict=False):
+    for generator, saved in zip(_generators(loaders), state["generators"], strict=False):
         generator.set_state(saved)
     for sampler, seed in zip(_seeded_samplers(loaders), state["sampler_seeds"], strict=False):
         sampler.seed = seed
+
+
+def _generators(loaders: Sequence[Any]) -> list[torch.Generator]:
+    found = (getattr(owner, "generator", None) for loader in loaders for owner in (loader, *samplers(loader)))
+    return [generator for generator in found if isinstance(generator, torch.Generator)]
 
 
 def _seeded_samplers(loaders: Sequence[Any]) -> list[DistributedSampler]:

@@ -10,7 +10,6 @@ from dataclasses import fields
 from functools import partial
 from typing import Any
 
-import torch
 from lightning.pytorch import Trainer
 
 Around = Callable[[Callable[[], None]], None]
@@ -80,6 +79,16 @@ class FitLoop:
     def is_out_of_batches(self) -> bool:
         return self._epoch._num_ready_batches_reached()
 
+    @property
+    def validates_out_of_turn(self) -> bool:
+        """Whether the validation after this batch runs only because the Trainer was told to stop."""
+        if not self._trainer.should_stop:
+            return False
+        self._trainer.should_stop = False
+        is_due = self._epoch._should_check_val_fx(self._fit._data_fetcher)
+        self._trainer.should_stop = True
+        return not is_due
+
     def forget_restart(self) -> None:
         self._fit._combined_loader_states_to_load = []
         for loop in (self._fit, self._epoch, self._epoch.val_loop):
@@ -100,10 +109,11 @@ class FitLoop:
     def skip(self, batches: int, by_reading: bool, to_the_end: bool) -> None:
         """Count the epoch's first batches as done. Unless the loader is past them already, read and drop them."""
         fetcher = self._fit._data_fetcher
-        if not by_reading:
+        if by_reading:
+            for _ in range(batches):
+                next(getattr(fetcher, "iterator_wrapper", fetcher), None)  # the wrapper is a step's dataloader_iter
+        else:
             fetcher.fetched += batches
-        for _ in zip(range(batches if by_reading else 0), getattr(fetcher, "iterator_wrapper", fetcher), strict=False):
-            pass
         _set_all(self._epoch.batch_progress.current, batches)
         self._epoch.batch_progress.is_last_batch = to_the_end
 
@@ -119,18 +129,6 @@ class FitLoop:
         self._fit.epoch_progress.current.completed -= 1
         self._epoch.update_lr_schedulers("epoch", update_plateau_schedulers=True)
         self._fit.epoch_progress.current.completed += 1
-
-
-def samplers(loader: Any) -> list[Any]:
-    """The loader's samplers, with the one inside Lightning's distributed wrapper."""
-    outer = [getattr(loader, "sampler", None), getattr(getattr(loader, "batch_sampler", None), "sampler", None)]
-    inner = [getattr(getattr(sampler, "dataset", None), "_sampler", None) for sampler in outer]
-    return [sampler for sampler in (*outer, *inner) if sampler is not None]
-
-
-def generators(loader: Any) -> list[torch.Generator]:
-    found = (getattr(owner, "generator", None) for owner in (loader, *samplers(loader)))
-    return [generator for generator in found if isinstance(generator, torch.Generator)]
 
 
 def _set_all(tracker: Any, value: int) -> None:

@@ -16,7 +16,7 @@ from typing_extensions import override
 
 from lightning_safety.checkpoint import folder
 from lightning_safety.checkpoint.contents import WEIGHTS, Contents, rank_file, take_apart
-from lightning_safety.checkpoint.load import read_checkpoint, set_weights
+from lightning_safety.checkpoint.load import read_checkpoint, read_single_file, set_weights
 from lightning_safety.checkpoint.models import MODELS, canonical_names, describe_models
 from lightning_safety.checkpoint.optimizer import optimizer_state, set_optimizer_state
 from lightning_safety.checkpoint.pretrained import streaming
@@ -141,6 +141,8 @@ class CheckpointingStrategy(MeshStrategy):
         module, path = self._module, self._checkpoint_path(checkpoint_path)
         is_fitting = module.trainer.state.fn == TrainerFn.FITTING
         self._saver.wait()
+        if self._team.first(path.is_file):
+            return read_single_file(path, self._team)
         # on_load_checkpoint may yet rename or add weights. Then the names are compared after it.
         strict = module.strict_loading and not is_overridden("on_load_checkpoint", module)
         leave_out = () if is_fitting else (OPTIMIZERS,)

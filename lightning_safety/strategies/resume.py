@@ -10,6 +10,7 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
 from lightning_safety.checkpoint.randomness import random_state, set_random_state
 from lightning_safety.compat.lightning_loops import FitLoop
+from lightning_safety.compat.lightning_samplers import can_resume_itself, shuffle_once
 
 RandomState = dict[str, Any]
 Pending = Literal["validation", "step_schedulers", "epoch_schedulers"] | None
@@ -92,6 +93,8 @@ class Bookmark:
         self._loop.release()
 
     def _before_first_iterator(self) -> None:
+        for loader in self._loop.loaders:
+            shuffle_once(loader)
         if self._resuming is not None:
             self._loop.forget_restart()
             self._resuming = position = self._for_this_layout(self._resuming)
@@ -108,6 +111,8 @@ class Bookmark:
                 self._set_loader_states(position)
         self._epoch, self._random_at_epoch_start = self._trainer.current_epoch, self._random()
         self._loader_states = {}
+        if self._boundary is not None and self._boundary.loader_states is not None and not self._loop.has_length:
+            self._loader_states[0] = self._boundary.loader_states  # by the time we can look, it has read ahead
         make_iterator()
         self._is_moving = True
         if position is not None and position.random_at_epoch_start is not None:
@@ -122,6 +127,8 @@ class Bookmark:
         self._loop.skip(position.batches, by_reading, position.out_of_batches)
         if position.loader_states is not None:
             self._loader_states[position.batches] = position.loader_states
+            if position.out_of_batches and not self._loop.has_length:  # it has read ahead, into the next epoch
+                self._set_loader_states(position)
         self._set_random(position.random)
         self._boundary = None
         if position.pending == "validation":
@@ -132,13 +139,15 @@ class Bookmark:
         self._boundary = self._here()
 
     def _end_batch(self, validate_if_due: Callable[[], None]) -> None:
-        is_boundary, is_stopping = self._loop.is_between_steps, self._trainer.should_stop
-        if is_boundary and is_stopping:  # Lightning now validates out of turn, which an unbroken run would not
-            self._boundary = self._here("validation")
-        validate_if_due()
-        if not is_boundary:
+        if not self._loop.is_between_steps:
+            validate_if_due()
             self._note_loader_states()
-        elif not is_stopping:
+        elif self._loop.validates_out_of_turn:  # and draws random numbers that an unbroken run would not
+            here = self._here()
+            self._boundary = replace(here, logger_step=here.logger_step + 1)
+            validate_if_due()
+        else:
+            validate_if_due()
             self._boundary = self._here()
 
     def _here(self, pending: Pending = None) -> Position:
@@ -193,9 +202,7 @@ class Bookmark:
 
     @property
     def _are_loaders_stateful(self) -> bool:
-        return all(
-            hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict") for loader in self._loop.loaders
-        )
+        return all(map(can_resume_itself, self._loop.loaders))
 
     @property
     def _batch_size(self) -> int:

@@ -107,6 +107,11 @@ class Augmented(Dataset):
         return torch.tensor([index, torch.rand(())])
 
 
+class Rows(Augmented):
+    def __getitem__(self, index):
+        return torch.tensor([index, 1.0])
+
+
 class Stream(IterableDataset):
     def __iter__(self):
         return (torch.tensor([index, 1.0]) for index in torch.randperm(5))
@@ -137,6 +142,7 @@ LOADERS = {
     "weighted": lambda: DataLoader(Augmented(), sampler=WeightedRandomSampler([1] * 5, 5, generator=own_generator())),
     "stream": lambda: DataLoader(Stream()),
     "torchdata": lambda: StatefulDataLoader(Augmented(), shuffle=True),
+    "torchdata-workers": lambda: StatefulDataLoader(Rows(), shuffle=True, num_workers=1, persistent_workers=True),
     "cursor": Cursor,
 }
 
@@ -185,15 +191,41 @@ def test_each_kind_of_loader_goes_on_from_its_next_batch(tmp_path, loader):
     )
 
 
+def count_reads_of_a_resume(path):
+    class Counted(Augmented):
+        reads = 0
+
+        def __getitem__(self, index):
+            self.reads += 1
+            return super().__getitem__(index)
+
+    trainer = training.trainer(max_steps=3)
+    trainer.fit(Small(), StatefulDataLoader(Counted(), shuffle=True))
+    trainer.save_checkpoint(path)
+    training.trainer(max_epochs=1).fit(Small(), StatefulDataLoader(data := Counted(), shuffle=True), ckpt_path=path)
+    return data.reads
+
+
+def test_a_stateful_loader_does_not_read_again_what_is_done(tmp_path):
+    assert ranks.run(1, count_reads_of_a_resume, tmp_path / "run.ckpt") == [2]
+
+
 def stop_early_and_resume(path):
     class Stop(Callback):
         def on_train_batch_end(self, trainer, *_):
             trainer.should_stop = trainer.global_step == 7
 
+    class WithoutPlateaus(Small):
+        def configure_optimizers(self):
+            optimizer = torch.optim.Adam(self.parameters())
+            steps = self.trainer.estimated_stepping_batches  # which sets the loader up before the checkpoint is read
+            schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=steps)
+            return [optimizer], [{"scheduler": schedule, "interval": "step"}]
+
     def run(*callbacks, path=None):
         seed_everything(0)
         trainer = training.trainer(*callbacks, max_epochs=3)
-        trainer.fit(Small(), LOADERS["shuffled"](), DataLoader(range(1)), ckpt_path=path)
+        trainer.fit(WithoutPlateaus(), LOADERS["torchdata"](), DataLoader(range(1)), ckpt_path=path)
         return trainer
 
     run(Stop()).save_checkpoint(path)

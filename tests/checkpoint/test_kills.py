@@ -1,0 +1,117 @@
+"""Kill a rank before each file operation of a save in turn, and resume.
+
+The suite tries a seeded sample of the operations. ``ALL_KILLS=1`` tries every one.
+"""
+
+import json
+import os
+import random
+import signal
+import sys
+
+import pytest
+import torch
+from lightning import Callback, LightningModule, seed_everything
+from lightning.pytorch.callbacks import ModelCheckpoint
+from torch.utils.data import DataLoader
+
+from tests.support import ranks, training
+
+OPERATIONS = {"open", "os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.symlink", "os.link", "os.truncate", "sync"}
+STEPS = 3
+SAMPLE = {0: 3, 1: 1}  # for each victim; rank 0 does most of the work
+
+
+class Small(LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layers = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Dropout(0.5))
+
+    def training_step(self, batch):
+        return self.layers(batch).square().mean()
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), 0.1)
+
+
+class History(Callback):
+    """The state after each step, from the one at which the run starts."""
+
+    def __init__(self):
+        self.states = {}
+
+    def note(self, trainer, *_):
+        self.states[trainer.global_step] = training.state(trainer)
+
+    on_train_start = on_train_batch_end = note
+
+
+def fit(folder, save_last, background, steps, *callbacks):
+    seed_everything(0)
+    keeper = ModelCheckpoint(folder, "{step}", every_n_train_steps=1, save_last=save_last)
+    trainer = training.trainer(*callbacks, keeper, layout={"async_checkpoint": background}, max_steps=steps)
+    trainer.fit(Small(), DataLoader(torch.randn(16, 4), shuffle=True), ckpt_path="last")
+
+
+def fit_until_killed(folder, save_last, background, victim, fatal):
+    """The first save makes the checkpoints. The second overwrites one, moves "last", and removes the other."""
+    operations, sync = [], os.fsync
+
+    def before(event, arguments):
+        # shutil.rmtree removes by names that are relative to an open folder.
+        is_ours = event in ("os.remove", "os.rmdir", "sync") or any(str(folder) in str(a) for a in arguments[:2])
+        if event in OPERATIONS and is_ours:
+            if len(operations) == fatal and training.rank() == victim:
+                os.kill(os.getpid(), signal.SIGKILL)
+            operations.append(event)
+
+    class Arm(Callback):
+        def on_train_start(self, *_):
+            os.fsync = lambda descriptor: sys.audit("sync") or sync(descriptor)
+            sys.addaudithook(lambda event, arguments: event in OPERATIONS and before(event, arguments))
+
+    fit(folder, save_last, background, 2, Arm())
+    return list(operations)
+
+
+def resume_each(folders, save_last, background):
+    unbroken = History()
+    fit(folders[0].parent / "unbroken", save_last, background, STEPS, unbroken)
+    starts = []
+    for folder in folders:
+        fit(folder, save_last, background, STEPS, resumed := History())
+        for step, state in resumed.states.items():
+            assert not training.differences(unbroken.states[step], state), f"{folder}, step {step}"
+        starts.append(min(resumed.states))
+    return starts
+
+
+def published_step(folder):
+    return max((json.loads(file.read_text())["step"] for file in folder.glob("[!.]*/checkpoint.json")), default=0)
+
+
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize("background", [False, True], ids=["foreground", "background"])
+@pytest.mark.parametrize("save_last", [True, "link"], ids=["copy", "link"])
+def test_after_a_kill_at_any_file_operation_the_newest_whole_checkpoint_is_resumed(tmp_path, save_last, background):
+    operations = ranks.run(2, fit_until_killed, tmp_path / "counted", save_last, background, None, None)
+    assert {"os.rename", "os.remove", "sync"} <= set(operations[0])
+    assert {"open", "sync"} <= set(operations[1])
+    chance, published = random.Random(f"{save_last} {background}"), {}
+    for victim in (0, 1):
+        points = range(len(operations[victim]))
+        for fatal in points if os.environ.get("ALL_KILLS") else sorted(chance.sample(points, SAMPLE[victim])):
+            folder = tmp_path / f"rank{victim}-operation{fatal}"
+            outcomes = ranks.launch(2, fit_until_killed, folder, save_last, background, victim, fatal)
+            assert outcomes[victim].exitcode == -signal.SIGKILL
+            published[folder] = published_step(folder)
+        steps = [step for folder, step in published.items() if folder.name.startswith(f"rank{victim}")]
+        assert steps == sorted(steps), "a later kill lost a checkpoint that an earlier one kept"
+
+    assert ranks.run(2, resume_each, list(published), save_last, background)[0] == list(published.values())
+    for folder in published:
+        assert not list(folder.glob(".*")), "debris is left"
+        assert published_step(folder) == json.loads((folder / "last.ckpt/checkpoint.json").read_text())["step"] == STEPS
+        assert {path.name for path in folder.iterdir()} <= {"last.ckpt", *(f"step={n + 1}.ckpt" for n in range(STEPS))}
+        assert all(len(list(path.iterdir())) == 2 for path in folder.iterdir()), "old data are left in a checkpoint"
+    print(f"{len(published)} kills")

@@ -1,0 +1,137 @@
+"""Saves that fail, and saves in the background."""
+
+import os
+import resource
+import signal
+import threading
+
+import pytest
+import torch
+from lightning import Callback
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+from lightning_safety.checkpoint import folder, save, shards
+from lightning_safety.checkpoint.manifest import Manifest
+from tests.support import ranks, training
+
+BACKGROUND = {"async_checkpoint": True}
+
+
+def verified_step(path):
+    manifest = Manifest.of(path)
+    manifest.verify(path, manifest.files)
+    return manifest.step
+
+
+def fill_the_disk(root, background):
+    """From step 2 on, the system lets rank 1 write no file as large as its shards."""
+
+    class Limit(Callback):
+        def on_train_batch_end(self, trainer, *_):
+            trainer.strategy._saver.wait()
+            if trainer.global_step == 2 and trainer.global_rank == 1:
+                signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+                resource.setrlimit(resource.RLIMIT_FSIZE, (120_000, resource.RLIM_INFINITY))
+
+    keeper = ModelCheckpoint(root, "{step}", every_n_train_steps=1, save_last=True)
+    trainer = training.trainer(Limit(), keeper, layout={"async_checkpoint": background}, max_steps=3)
+    trainer.fit(training.Module(), training.loader())
+
+
+@pytest.mark.parametrize("background", [False, True], ids=["foreground", "background"])
+def test_a_full_disk_on_one_rank_is_the_error_of_all_and_the_previous_checkpoints_stay(tmp_path, background):
+    errors = [outcome.error for outcome in ranks.launch(2, fill_the_disk, tmp_path, background)]
+    assert errors[0] == errors[1]
+    assert errors[0].startswith(f"OSError: Could not save the checkpoint {tmp_path}/step=2.ckpt")
+    assert "File too large (on rank 1)" in errors[0]
+    assert {path.name: verified_step(path) for path in tmp_path.iterdir()} == {"last.ckpt": 1, "step=1.ckpt": 1}
+
+
+def save_where_it_cannot(root):
+    class SaveOnce(Callback):
+        def on_train_batch_end(self, trainer, *_):
+            if trainer.global_step == 1:
+                trainer.save_checkpoint(root / "file" / "run.ckpt")
+
+    trainer = training.trainer(SaveOnce(), layout=BACKGROUND, max_steps=200)
+    with pytest.raises(OSError, match=r"Could not save.*run\.ckpt.*must be writable"):
+        trainer.fit(training.Module(), training.loader())
+    with pytest.raises(OSError, match=r"Could not save.*Not a directory"):
+        trainer.save_checkpoint(root / "file" / "run.ckpt")
+    with pytest.raises(ValueError, match="is a URL"):
+        trainer.save_checkpoint("memory://bucket/run.ckpt")
+    trainer.save_checkpoint(root / "run.ckpt")
+    return trainer.global_step
+
+
+def test_an_unwritable_folder_stops_all_ranks_at_the_same_step_without_waiting_for_the_next_save(tmp_path):
+    (tmp_path / "file").touch()
+    first, second = ranks.run(2, save_where_it_cannot, tmp_path)
+    assert first == second == verified_step(tmp_path / "run.ckpt") < 200
+
+
+def train_on_while_saving(root):
+    """The writing of step 2 is held back until step 3 is done."""
+    gate, write, buffers, states = threading.Event(), save.write_shards, set(), {}
+
+    def held_back(data, tensors, team):
+        assert gate.wait(60), "training waited for the save"
+        buffers.add(tuple(shards.local(tensor).data_ptr() for tensor in tensors.values()))
+        return write(data, tensors, team)
+
+    class Look(Callback):
+        def on_train_batch_end(self, trainer, *_):
+            states[trainer.global_step] = training.state(trainer)
+            if trainer.global_step == 3:
+                assert not list(root.glob("*.ckpt"))
+                assert keeper.file_exists(root / "step=2.ckpt", trainer), "the name could be given out twice"
+                trainer.strategy.barrier()
+                gate.set()
+
+    save.write_shards, shards.FILE_BYTES = held_back, 30_000
+    keeper = ModelCheckpoint(root, "{step}", every_n_train_steps=2, save_last=True, save_top_k=-1)
+    training.trainer(Look(), keeper, layout=BACKGROUND, max_steps=4).fit(training.Module(), training.loader())
+    assert len(buffers) == 1
+    for name, step in (("step=2", 2), ("step=4", 4), ("last", 4)):
+        trainer = training.trainer(max_steps=step)
+        trainer.fit(training.Module(seed=1), training.loader(), ckpt_path=root / f"{name}.ckpt")
+        assert not training.differences(states[step], training.state(trainer)), name
+
+
+def test_a_background_save_holds_the_step_at_which_it_began_and_reuses_its_buffer(tmp_path):
+    ranks.run(2, train_on_while_saving, tmp_path)
+    assert len(list(tmp_path.glob("last.ckpt/*/*.distcp"))) > 4
+
+
+def change_between_two_saves(root):
+    class Twice(Callback):
+        def on_train_batch_end(self, trainer, module, *_):
+            trainer.save_checkpoint(root / "plain.ckpt")
+            shards.local(module.model.lm_head.weight).data.fill_(7)  # as a moving average is swapped in
+            trainer.save_checkpoint(root / "changed.ckpt")
+
+    training.trainer(Twice(), layout=BACKGROUND, max_steps=1).fit(training.Module(), training.loader())
+
+
+def test_a_second_save_of_one_step_sees_weights_that_changed_in_between(tmp_path):
+    ranks.run(1, change_between_two_saves, tmp_path)
+    plain, changed = (
+        shards.Shards(next(tmp_path.glob(f"{name}.ckpt/data-*"))).read("state_dict/model.lm_head.weight")
+        for name in ("plain", "changed")
+    )
+    assert torch.all(changed == 7)
+    assert torch.all(plain != 7)
+
+
+def sweep_while_another_saves(root):
+    trainer = training.trainer(max_steps=1)
+    trainer.fit(training.Module(), training.loader())
+    trainer.save_checkpoint(root / "other.ckpt")
+
+
+def test_the_draft_of_a_live_job_is_not_taken_for_debris(tmp_path):
+    draft, dead = folder.Draft(tmp_path / "mine.ckpt"), tmp_path / ".partial-dead"
+    dead.mkdir()
+    ranks.run(1, sweep_while_another_saves, tmp_path)
+    assert sorted(os.listdir(tmp_path)) == [draft.folder.name, "other.ckpt"]  # noqa: PTH208
+    draft.close()
