@@ -3,33 +3,40 @@
     python finetune.py
     python finetune.py --data notes.jsonl --devices 4 --tp-size 2 --cp-size 2 --sequence-parallel
 
-The default text is a made-up weather log. Only the ``strategy`` and ``callbacks`` of the Trainer are ours.
+The default text is a made-up weather log. A second run goes on from the checkpoint in --ckpt-folder, and each run ends
+with a folder that transformers loads. Only ``from_pretrained``, the ``strategy`` and the ``callbacks`` are ours.
 """
 
 import argparse
 import json
 import os
+import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import lightning as L
 import torch
-from lightning.pytorch.callbacks import TQDMProgressBar
+from lightning.pytorch.callbacks import ModelCheckpoint, TQDMProgressBar
 from torch.utils.data import DataLoader
 from torchmetrics.text import Perplexity
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
-from lightning_safety import FSDP2SafeStrategy
+from lightning_safety import FSDP2SafeStrategy, from_pretrained
 
 IGNORED = -100
 MAX_DATA_MB = 50  # the whole file is tokenized in memory, on every rank
 
 
 class FineTuner(L.LightningModule):
-    def __init__(self, model: torch.nn.Module, learning_rate: float) -> None:
+    def __init__(self, load_model: Callable[[], torch.nn.Module], learning_rate: float) -> None:
         super().__init__()
-        self.model, self.learning_rate = model, learning_rate
+        self.load_model, self.learning_rate, self.model = load_model, learning_rate, None
         self.perplexity = Perplexity(ignore_index=IGNORED)
+
+    def configure_model(self) -> None:
+        if self.model is None:  # loaded here, each rank reads only its own shards
+            self.model = self.load_model()
 
     def training_step(self, batch: dict) -> torch.Tensor:
         loss = self.model(**batch).loss
@@ -86,6 +93,14 @@ def make_rows(texts: list[str], tokenizer, length: int, data_ranks: int) -> tupl
     return train, held_out + [row([])] * (-len(held_out) % data_ranks)
 
 
+def export(checkpoint: Path, tokenizer, out: Path) -> None:
+    if not (out / "config.json").exists():  # an earlier run may have ended at this step
+        if status := subprocess.call([sys.executable, "-m", "lightning_safety", "export", checkpoint, out]):
+            sys.exit(status)
+        tokenizer.save_pretrained(out)
+    print(f"The model and its tokenizer are in {out}")
+
+
 def parse_arguments() -> argparse.Namespace:
     def count(text: str) -> int:
         if int(text) < 1:
@@ -103,7 +118,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--seq-length", type=count, default=128, help="tokens per row")
     add("--max-steps", type=count, default=10)
     add("--lr", type=float, default=1e-4)
-    add("--ckpt-folder", type=Path, default=Path("finetuned"), help="where checkpoints and logs go")
+    add("--ckpt-folder", type=Path, default=Path("finetuned"), help="for checkpoints, logs and the model")
     add("--tp-size", type=count, default=1, help="tensor-parallel ranks")
     add("--cp-size", type=count, default=1, help="context-parallel ranks")
     add("--dp-size", type=count, help="data-parallel ranks; by default those that are left")
@@ -132,6 +147,8 @@ def main() -> None:
         sys.exit(f"Cannot use --data {str(args.data)!r}: {error}")
 
     L.seed_everything(0, verbose=False)
+    last, save_every = args.ckpt_folder / "last.ckpt", min(args.max_steps, 100)
+    keeper = ModelCheckpoint(args.ckpt_folder, every_n_train_steps=save_every, save_top_k=0, save_last=True)
     trainer = L.Trainer(
         strategy=FSDP2SafeStrategy(
             tensor_parallel_size=args.tp_size,
@@ -147,27 +164,33 @@ def main() -> None:
         gradient_clip_val=1.0,
         log_every_n_steps=1,
         default_root_dir=args.ckpt_folder,
-        enable_checkpointing=False,
         enable_model_summary=False,
-        callbacks=[TQDMProgressBar()],
+        callbacks=[keeper, TQDMProgressBar()],
     )
 
-    model = AutoModelForCausalLM.from_pretrained(args.model)
-    if args.liger and on_gpu:
-        from liger_kernel.transformers import _apply_liger_kernel_to_instance
+    def load_model() -> torch.nn.Module:
+        model = from_pretrained(args.model)
+        if args.liger and on_gpu:
+            from liger_kernel.transformers import _apply_liger_kernel_to_instance
 
-        _apply_liger_kernel_to_instance(model, fused_linear_cross_entropy=False)
-    elif args.liger:
-        trainer.print("--liger is off: its kernels need a GPU.")
-    module = FineTuner(model, args.lr)
+            _apply_liger_kernel_to_instance(model, fused_linear_cross_entropy=False)
+        elif args.liger:
+            trainer.print("--liger is off: its kernels need a GPU.")
+        return model
+
+    module = FineTuner(load_model, args.lr)
 
     def perplexity() -> float:
         return trainer.validate(module, DataLoader(held_out), verbose=False)[0]["perplexity"]
 
     before = perplexity()
     trainer.print(f"Held-out perplexity before: {before:.2f}")
-    trainer.fit(module, DataLoader(train, shuffle=True))
+    trainer.fit(module, DataLoader(train, shuffle=True), ckpt_path="last" if last.exists() else None)
+    if trainer.global_step % save_every:
+        trainer.save_checkpoint(last)
     trainer.print(f"Held-out perplexity after: {perplexity():.2f}")
+    if trainer.is_global_zero:
+        export(last, tokenizer, args.ckpt_folder / f"model-step-{trainer.global_step}")
 
 
 if __name__ == "__main__":
