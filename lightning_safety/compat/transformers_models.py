@@ -19,6 +19,25 @@ def is_cache(value: object) -> bool:
     return _is_a(value, "cache_utils", "Cache")
 
 
+def is_transposed_linear(module: object) -> bool:
+    """GPT-2's ``Conv1D``: a linear layer whose weight is inputs x outputs."""
+    return _is_a(module, "pytorch_utils", "Conv1D")
+
+
+def divide_output_width(module: Any, parts: int) -> None:
+    """A ``Conv1D`` shapes its result by a number that it keeps, not by its weight."""
+    if is_transposed_linear(module):
+        module.nf //= parts
+
+
+def setting(config: Any, name: str) -> Any:
+    """A config's value, or None. Where layers differ in it, transformers would raise instead of giving the default."""
+    try:
+        return getattr(config, name, None)
+    except RuntimeError:
+        return vars(config).get(name)
+
+
 def is_quantized(model: Any) -> bool:
     return getattr(model, "hf_quantizer", None) is not None or getattr(model, "is_quantized", False)
 

@@ -5,70 +5,86 @@ split, need the pieces of all tensor-parallel peers. Whatever else mixes tokens 
 """
 
 import re
-from functools import partial
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
-from lightning_safety.compat.transformers_attention import uses_attention_interface
+from lightning_safety.parallel.anatomy import attention_modules, needs_whole_sequence
 from lightning_safety.parallel.collectives import gather, piece
-from lightning_safety.parallel.plan import Plan
 from lightning_safety.parallel.sequence import Cut
-from lightning_safety.parallel.structure import Stack
+from lightning_safety.parallel.structure import Stack, has_forward
+from lightning_safety.parallel.styles import COLWISE, ROWWISE, Plan
 from lightning_safety.parallel.wrapping import Arguments, Signature, main_output, with_main_output
 
-_MIXER_NAMES = re.compile("Attention|Attn|Mixer|Mamba|Recurrent")
+_CROSS_ATTENTION = re.compile("cross_?att|encoder_att")
 
 
-def attention_modules(module: nn.Module) -> list[nn.Module]:
-    """The modules whose attention function can be reached, and so be split."""
-    return list(filter(uses_attention_interface, module.modules()))
+def whole_branches(block: nn.Module) -> list[nn.Module]:
+    """The branches that every rank runs on the whole sequence."""
+    return [b for name, b in _branches(block) if needs_whole_sequence(b) or _CROSS_ATTENTION.search(name)]
+
+
+def attention_on_pieces(block: nn.Module) -> set[nn.Module]:
+    """The attention modules that see only their context-parallel rank's tokens."""
+    return set(attention_modules(block)).difference(*map(attention_modules, whole_branches(block)))
 
 
 def feed_branches(block: nn.Module, plan: Plan, stack: Stack, cut: Cut) -> set[nn.Module]:
     """Returns the row-wise projections that must leave each peer just its piece of their sum."""
-    scattering = set()
-    for branch in block.children():
-        signature, attends = Signature(branch), bool(attention_modules(branch))
-        if not attends and _mixes_tokens(branch):
-            branch.register_forward_pre_hook(partial(_join_input, signature, stack, cut), with_kwargs=True)
-            branch.register_forward_hook(partial(_cut_output, stack, cut))
+    whole, scattering = whole_branches(block), set()
+    for _, branch in _branches(block):
+        if branch in whole:
+            _change_input(branch, stack, lambda part: cut.join(part, stack.length or 0))
+            _change_output(branch, stack, cut.piece)
             continue
-        if cut.tensor.size == 1:
+        split = [module for module in branch.modules() if module in plan]
+        if cut.tensor.size == 1 or not (split or attention_modules(branch)):
             continue
-        opening = [module for module in branch.modules() if module in plan and plan[module].dim == 0]
-        closing = [module for module in branch.modules() if module in plan and plan[module].dim == 1]
-        if opening or attends:
-            branch.register_forward_pre_hook(partial(_gather_input, signature, stack, cut), with_kwargs=True)
+        styles = {plan[module] for module in split}
+        closing = [module for module in split if plan[module].dim == 1 or plan[module].routed]
         # Where the sum is the branch's result, summing and cutting are one collective, at half the traffic.
-        if len(closing) == 1 and closing[0] in (branch, *branch.children()):
+        scatters = len(closing) == 1 and closing[0] in (branch, *branch.children()) and plan[closing[0]].dim == 1
+        if styles != {ROWWISE}:  # which would be the second half of a pair, and get gathered tokens from the first
+            _change_input(branch, stack, lambda part: gather(part, _tokens(part), cut.tensor), residuals=not scatters)
+        if scatters:
             scattering.update(closing)
-        elif closing or attends:
-            branch.register_forward_hook(partial(_take_piece, stack, cut))
+        elif styles != {COLWISE}:
+            _change_output(branch, stack, lambda share: piece(share, _tokens(share), cut.tensor))
     return scattering
 
 
-def _mixes_tokens(branch: nn.Module) -> bool:
-    return any(isinstance(part, nn.Conv1d) or _MIXER_NAMES.search(type(part).__name__) for part in branch.modules())
+def _branches(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    for name, child in module.named_children():
+        yield from [(name, child)] if has_forward(child) else _branches(child)
 
 
-def _join_input(signature: Signature, stack: Stack, cut: Cut, _: nn.Module, args: Any, kwargs: Any) -> Arguments | None:
-    if stack.length is None:
-        return None
-    return signature.with_first(cut.join(signature.first(args, kwargs), stack.length), args, kwargs)
+def _tokens(hidden: Tensor) -> int:
+    """The dimension of the tokens. Some blocks put the rows one after another."""
+    return int(hidden.ndim > 2)
 
 
-def _cut_output(stack: Stack, cut: Cut, _: nn.Module, __: Any, output: Any) -> Any:
-    return output if stack.length is None else with_main_output(output, cut.piece(main_output(output)))
+def _change_input(branch: nn.Module, stack: Stack, change: Callable[[Tensor], Tensor], residuals: bool = True) -> None:
+    """Change the hidden states, and with ``residuals`` also the arguments that are shaped like them."""
+    signature = Signature(branch)
+
+    def hook(_: nn.Module, args: Any, kwargs: Any) -> Arguments | None:
+        if stack.length is None:
+            return None
+        hidden = signature.first(args, kwargs)
+
+        def change_residual(name: str, value: Any) -> Any:
+            alike = isinstance(value, Tensor) and value.is_floating_point() and value.shape == hidden.shape
+            return change(value) if alike and name != signature.names[0] and "residual" in name else value
+
+        args, kwargs = signature.with_first(change(hidden), args, kwargs)
+        return signature.map(change_residual, args, kwargs) if residuals else (args, kwargs)
+
+    branch.register_forward_pre_hook(hook, with_kwargs=True)
 
 
-def _gather_input(
-    signature: Signature, stack: Stack, cut: Cut, _: nn.Module, args: Any, kwargs: Any
-) -> Arguments | None:
-    if stack.length is None:
-        return None
-    return signature.with_first(gather(signature.first(args, kwargs), -2, cut.tensor), args, kwargs)
+def _change_output(branch: nn.Module, stack: Stack, change: Callable[[Tensor], Tensor]) -> None:
+    def hook(_: nn.Module, __: Any, output: Any) -> Any:
+        return output if stack.length is None else with_main_output(output, change(main_output(output)))
 
-
-def _take_piece(stack: Stack, cut: Cut, _: nn.Module, __: Any, output: Any) -> Any:
-    return output if stack.length is None else with_main_output(output, piece(main_output(output), -2, cut.tensor))
+    branch.register_forward_hook(hook)

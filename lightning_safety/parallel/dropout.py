@@ -9,9 +9,9 @@ from torch import nn
 
 from lightning_safety.control.mesh import Mesh
 from lightning_safety.control.seeds import draw_seed, seed_torch
-from lightning_safety.parallel.plan import Plan, Style
 from lightning_safety.parallel.sequence import Cut
 from lightning_safety.parallel.structure import Stack
+from lightning_safety.parallel.styles import COLWISE, Plan
 from lightning_safety.parallel.wrapping import Forward, around
 
 
@@ -27,7 +27,7 @@ def separate_dropout(block: nn.Module, plan: Plan, stack: Stack, cut: Cut, mesh:
             seed_torch(seeds.getrandbits(48) + stream, mesh.device)
 
     for projection in filter(plan.__contains__, block.modules()):
-        projection.register_forward_hook(partial(switch, plan[projection] == Style(0)))
+        projection.register_forward_hook(partial(switch, plan[projection] == COLWISE))
 
     @around(block)
     def forward(inner: Forward, *args: Any, **kwargs: Any) -> Any:

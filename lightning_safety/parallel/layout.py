@@ -5,12 +5,14 @@ from dataclasses import dataclass, field
 from torch import nn
 
 from lightning_safety.control.topology import Topology
+from lightning_safety.parallel.branches import whole_branches
 from lightning_safety.parallel.context import check_attention
 from lightning_safety.parallel.options import Options
-from lightning_safety.parallel.plan import Plan, check_divisible, check_overrides, resolve_plan
+from lightning_safety.parallel.plan import check_divisible, check_overrides, resolve_plan
 from lightning_safety.parallel.recompute import model_asks
 from lightning_safety.parallel.sequence import check_splittable
 from lightning_safety.parallel.structure import Stack
+from lightning_safety.parallel.styles import Plan
 
 
 @dataclass(frozen=True)
@@ -21,14 +23,16 @@ class Split:
     sequence: bool = False
 
 
-def lay_out(stacks: list[Stack], shared: set[nn.Parameter], options: Options) -> dict[Stack, Split]:
+def lay_out(
+    stacks: list[Stack], shared: set[nn.Parameter], options: Options, plan: Plan | None = None
+) -> dict[Stack, Split]:
     """Split every stack that can be. A trained Hugging Face model must be; a frozen one, or a plain module, may not."""
     if options.tensor_parallel_size > 1:
         check_overrides(options.tensor_parallel_plan, stacks)
     splits, refusals = {}, []
     for stack in stacks:
         try:
-            splits[stack] = _split(stack, stacks, shared, options)
+            splits[stack] = _split(stack, stacks, shared, options, plan)
         except ValueError as refusal:
             if stack.model is not None and any(parameter.requires_grad for parameter in stack.model.parameters()):
                 raise
@@ -40,8 +44,9 @@ def lay_out(stacks: list[Stack], shared: set[nn.Parameter], options: Options) ->
     if options.tensor_parallel_size > 1 and not any(split.plan for split in splits.values()):
         raise ValueError(
             f"tensor_parallel_size={options.tensor_parallel_size} would split nothing: "
-            f"{stacks[0].title if stacks else 'this module'} has no tensor-parallel plan. Give one as "
-            "tensor_parallel_plan={'layers.*.mlp.up_proj': 'colwise', ...}, or train without tensor parallelism."
+            f"{stacks[0].title if stacks else 'this module'} has no tensor-parallel plan, and none could be inferred. "
+            "Give one as tensor_parallel_plan={'layers.*.mlp.up_proj': 'colwise', ...}, or train without tensor "
+            "parallelism."
         )
     if options.splits_sequence and not stacks:
         raise ValueError(
@@ -51,10 +56,12 @@ def lay_out(stacks: list[Stack], shared: set[nn.Parameter], options: Options) ->
     return splits
 
 
-def _split(stack: Stack, stacks: list[Stack], shared: set[nn.Parameter], options: Options) -> Split:
+def _split(stack: Stack, stacks: list[Stack], shared: set[nn.Parameter], options: Options, given: Plan | None) -> Split:
     plan: Plan = {}
-    if options.tensor_parallel_size > 1:
-        plan = resolve_plan(stack, options.tensor_parallel_plan, shared)
+    if given is not None:
+        plan = {m: given[m] for block in stack.blocks.values() for m in block.modules() if m in given}
+    elif options.tensor_parallel_size > 1:
+        plan = resolve_plan(stack, options.tensor_parallel_plan, shared, options.tensor_parallel_size)
         check_divisible(stack, plan, options.tensor_parallel_size)
     if options.splits_sequence:
         check_splittable(stack, stacks, options)
@@ -69,19 +76,7 @@ def describe(module: nn.Module, splits: dict[Stack, Split], topology: Topology, 
         f"mesh: {topology.world_size} rank{'s' * (topology.world_size > 1)} = data {topology.data_size}{replicas} x "
         f"context {topology.context_size} x tensor {topology.tensor_size}"
     ]
-    pieces = topology.context_size * (topology.tensor_size if options.sequence_parallel else 1)
-    for stack, split in splits.items():
-        name, first = next(iter(stack.blocks.items()))
-        parts = [f"{len(stack.blocks)} x {type(first).__name__} sharded"]
-        if split.plan:
-            parts.append(f"{len(split.plan)} projections split in {topology.tensor_size}")
-        if split.sequence:
-            parts.append(f"sequence split in {pieces}")
-        if topology.peers > 1 and not (split.plan or split.sequence):
-            parts.append("not split")
-        if options.activation_checkpointing or model_asks(first, stack):
-            parts.append("recomputed selectively" if options.activation_checkpointing == "selective" else "recomputed")
-        lines.append(f"{name.rpartition('.')[0] or stack.title}: {', '.join(parts)}")
+    lines += describe_stacks(splits, options)
     total = sum(parameter.numel() for parameter in module.parameters())
     trained = sum(parameter.numel() for parameter in module.parameters() if parameter.requires_grad)
     kept, used = (str(dtype).removeprefix("torch.") for dtype in (options.master_dtype, options.compute_dtype))
@@ -89,4 +84,24 @@ def describe(module: nn.Module, splits: dict[Stack, Split], topology: Topology, 
         f"precision: {options.precision}; {trained:,} of {total:,} weights trained, kept in {kept}"
         f"{' on the host' * options.cpu_offload} and used in {used}"
     )
+    return lines
+
+
+def describe_stacks(splits: dict[Stack, Split], options: Options) -> list[str]:
+    lines = []
+    pieces = options.context_parallel_size * (options.tensor_parallel_size if options.sequence_parallel else 1)
+    for stack, split in splits.items():
+        name, first = next(iter(stack.blocks.items()))
+        parts = [f"{len(stack.blocks)} x {type(first).__name__} sharded"]
+        if split.plan:
+            parts.append(f"{len(split.plan)} projections split in {options.tensor_parallel_size}")
+        if split.sequence:
+            parts.append(f"sequence split in {pieces}")
+            whole = {type(branch).__name__ for block in stack.blocks.values() for branch in whole_branches(block)}
+            parts += [f"joined for {name}" for name in sorted(whole)]
+        if options.tensor_parallel_size * options.context_parallel_size > 1 and split == Split():
+            parts.append("not split")
+        if options.activation_checkpointing or model_asks(first, stack):
+            parts.append("recomputed selectively" if options.activation_checkpointing == "selective" else "recomputed")
+        lines.append(f"{name.rpartition('.')[0] or stack.title}: {', '.join(parts)}")
     return lines

@@ -4,7 +4,7 @@ from torch import nn
 
 from lightning_safety.control.mesh import Mesh
 from lightning_safety.parallel.attention_guard import guard_attention
-from lightning_safety.parallel.branches import attention_modules, feed_branches
+from lightning_safety.parallel.branches import attention_on_pieces, feed_branches
 from lightning_safety.parallel.cache import notice_cache_requests
 from lightning_safety.parallel.context import split_attention
 from lightning_safety.parallel.dropout import separate_dropout
@@ -15,16 +15,20 @@ from lightning_safety.parallel.sequence import Cut, split_sequence
 from lightning_safety.parallel.session import Session
 from lightning_safety.parallel.shard import Root, cast_hidden_states, shard, unshardable
 from lightning_safety.parallel.structure import Stack, find_stacks, shared_parameters
+from lightning_safety.parallel.styles import Plan
 from lightning_safety.parallel.tensor import connect_projections, split_weights
 from lightning_safety.parallel.weights import check_weights, keep_norm_dtypes, place, place_buffers
 
 
-def parallelize(module: nn.Module, mesh: Mesh, options: Options) -> Session:
-    """Transform the module in place, on every rank. What cannot be exact raises a ``ValueError`` before any change."""
+def parallelize(module: nn.Module, mesh: Mesh, options: Options, plan: Plan | None = None) -> Session:
+    """Transform the module in place, on every rank. What cannot be exact raises a ``ValueError`` before any change.
+
+    A ``plan`` takes the place of the tensor-parallel plan that would be worked out, so that a twin gets its model's.
+    """
     check_weights(module, mesh)
     stacks = find_stacks(module, options.wrap)
     shared, whole = shared_parameters(module, stacks), unshardable(module)
-    splits = lay_out(stacks, shared, options)
+    splits = lay_out(stacks, shared, options, plan)
     summary = describe(module, splits, mesh.topology, options)
 
     guard_attention()
@@ -52,10 +56,8 @@ def _transform(stack: Stack, split: Split, left_out: set[nn.Parameter], mesh: Me
         notice_cache_requests(stack)
     for block in blocks:
         place((parameter for parameter in block.parameters() if parameter not in left_out), mesh, options)
-        scattering: set[nn.Module] = set()
-        if split.sequence:
-            split_attention(block, stack, cut)
-            scattering = feed_branches(block, split.plan, stack, cut)
+        split_attention(block, split.plan, split.sequence, stack, cut, mesh)
+        scattering = feed_branches(block, split.plan, stack, cut) if split.sequence else set()
         if split.plan:
             connect_projections(block, split.plan, scattering, stack, mesh)
             split_weights(block, split.plan, left_out, mesh)
@@ -64,4 +66,4 @@ def _transform(stack: Stack, split: Split, left_out: set[nn.Parameter], mesh: Me
         recompute(block, stack, options)
         shard(block, mesh.across_tensor if split.plan else mesh.all_ranks, left_out, options)
     if split.sequence:
-        split_sequence(stack, cut, positioned=set(filter(attention_modules, blocks)))
+        split_sequence(stack, cut, positioned=set(filter(attention_on_pieces, blocks)))

@@ -111,8 +111,8 @@ def split_sequence(stack: Stack, cut: Cut, positioned: set[nn.Module]) -> None:
 
 
 def _positions(name: str, value: Any, length: int, cut: Cut) -> Any:
-    """A context-parallel rank's share of position ids and rotary tables. Masks stay whole."""
-    if not any(word in name for word in ("position", "rotary", "freqs")) or "bias" in name:
+    """A context-parallel rank's share of position ids, rotary tables and scales by position. Masks stay whole."""
+    if not any(word in name for word in ("position", "rotary", "freqs", "scaling")) or "bias" in name:
         return value
     if isinstance(value, tuple | list):
         return type(value)(_positions(name, item, length, cut) for item in value)

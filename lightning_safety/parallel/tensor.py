@@ -12,10 +12,13 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
+from lightning_safety.compat.transformers_models import divide_output_width
 from lightning_safety.control.mesh import Group, Mesh
+from lightning_safety.parallel.anatomy import unadapted
 from lightning_safety.parallel.collectives import gather, piece, scatter_total, total
-from lightning_safety.parallel.plan import Plan, split_parameters
+from lightning_safety.parallel.experts import divide_experts
 from lightning_safety.parallel.structure import Stack
+from lightning_safety.parallel.styles import GATHER_OUTPUT, SPLIT_INPUT, Plan, split_parameters
 from lightning_safety.parallel.wrapping import Forward, around, standing_in
 
 
@@ -26,9 +29,13 @@ def connect_projections(
     for projection in block.modules():
         if (style := plan.get(projection)) is None:
             continue
-        if style.dim == 0 and style.rejoins:
+        if style.routed:
+            divide_experts(projection, mesh.tensor)
+        if style.dim == 0:
+            divide_output_width(unadapted(projection), mesh.tensor.size)
+        if style == GATHER_OUTPUT:
             projection.register_forward_hook(partial(_gather_features, mesh.tensor))
-        if style.dim == 1 and style.rejoins:
+        if style == SPLIT_INPUT:
             projection.register_forward_pre_hook(partial(_take_features, mesh.tensor))
         if style.dim == 1:
             projection.register_forward_hook(partial(_add_up, mesh.tensor, stack, projection in scattering))
