@@ -125,8 +125,8 @@ class FSDP2SafeStrategy(CheckpointingStrategy):
         if (prepared := earlier_preparation(module, self._mesh, options)) is None:
             self.synchronise_batch_norm(module)
             with self._weights_to_follow(module):
-                prepared = prepare(module, self._mesh, options)
-            lines += prepared.session.summary
+                prepared = prepare(module, self._mesh, options, self._verify)
+            lines += prepared.session.summary + prepared.proofs
         self.announce_device(module)
         self.precision_plugin.attach(module, prepared.session)
         by_token = self._loss_weighting == "token"

@@ -18,6 +18,7 @@ from lightning_safety.parallel.session import Session
 from lightning_safety.parallel.shard import unshardable
 from lightning_safety.parallel.structure import find_models
 from lightning_safety.parallel.weighting import LabelCounter
+from lightning_safety.preflight.verify import verify
 
 _KEY = "_fsdp2_safe"
 
@@ -26,6 +27,7 @@ _KEY = "_fsdp2_safe"
 class Prepared:
     session: Session
     labels: LabelCounter
+    proofs: list[str]
 
 
 def earlier_preparation(module: LightningModule, mesh: Mesh, options: Options) -> Prepared | None:
@@ -47,7 +49,7 @@ def earlier_preparation(module: LightningModule, mesh: Mesh, options: Options) -
     return prepared
 
 
-def prepare(module: LightningModule, mesh: Mesh, options: Options) -> Prepared:
+def prepare(module: LightningModule, mesh: Mesh, options: Options, prove: bool) -> Prepared:
     for step in ("training_step", "validation_step", "test_step", "predict_step"):
         if mesh.topology.peers > 1 and is_param_in_hook_signature(getattr(module, step), "dataloader_iter", True):
             raise ValueError(
@@ -57,7 +59,8 @@ def prepare(module: LightningModule, mesh: Mesh, options: Options) -> Prepared:
     for metric in module.modules():
         if isinstance(metric, Metric):  # its states are neither parameters nor buffers
             metric.to(mesh.device)
-    prepared = vars(module)[_KEY] = Prepared(parallelize(module, mesh, options), LabelCounter(module))
+    proofs = verify(module, mesh, options) if prove and mesh.topology.peers > 1 else []
+    prepared = vars(module)[_KEY] = Prepared(parallelize(module, mesh, options), LabelCounter(module), proofs)
     return prepared
 
 

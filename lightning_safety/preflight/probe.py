@@ -1,0 +1,118 @@
+"""One pass of a twin over padded and packed rows, and where two such passes part ways."""
+
+import inspect
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from lightning_safety.compat.transformers_models import setting
+from lightning_safety.control.mesh import Mesh
+from lightning_safety.parallel.collectives import piece
+from lightning_safety.parallel.sequence import Cut
+from lightning_safety.parallel.weighting import IGNORED
+from lightning_safety.parallel.wrapping import main_output
+from lightning_safety.preflight.shrink import SPECIAL_TOKENS, VOCABULARY
+
+TOLERANCE = 1e-3  # rounding in fp32 stays near 1e-6, and the faults of a split are near 1
+ROWS = 3
+Batch = dict[str, Any]
+
+
+def batches(model: Any, pieces: int, device: torch.device) -> list[Batch]:
+    """Rows that are full, padded on the right and padded on the left, and rows of packed documents."""
+    accepted = inspect.signature(model.forward).parameters
+    if "input_ids" not in accepted:
+        raise ValueError("it takes no input_ids")
+    config = model.config.get_text_config()
+    length = min(3 * max(pieces, 2) + 7, setting(config, "max_position_embeddings") or VOCABULARY)
+    top = min(VOCABULARY - SPECIAL_TOKENS, setting(config, "vocab_size") or VOCABULARY)
+    places, cuts = torch.arange(length, device=device), torch.tensor([[0], [3], [length // 2 + 1]], device=device)
+    tokens = torch.randint(3, top, (ROWS, length), device=device)
+
+    real = torch.stack([places >= 0, places < length - 4, places >= 2])
+    positions = torch.where(places < cuts, places, places - cuts)
+    made: list[tuple[Batch, Tensor]] = [({"attention_mask": real.long()}, real)]
+    if "position_ids" in accepted:
+        made.append(({"position_ids": positions}, positions > 0))
+    for batch, counted in made:
+        batch["input_ids"] = tokens
+        if "labels" in accepted and model.can_generate():
+            batch["labels"] = tokens.masked_fill(~counted, IGNORED)
+        if "use_cache" in accepted:  # with a cache, some models do not look for packed documents
+            batch["use_cache"] = False
+    return [batch for batch, _ in made]
+
+
+@dataclass
+class Pass:
+    """What a model computed. ``steps`` has each module's first result, in the order in which they were ready."""
+
+    outputs: dict[str, Tensor] = field(default_factory=dict)
+    gradients: dict[str, Tensor] = field(default_factory=dict)
+    steps: dict[tuple[int, str], Tensor] = field(default_factory=dict)
+
+    def forward(self, model: nn.Module, given: list[Batch]) -> Tensor:
+        """Returns a loss: the model's own, or for want of one a fixed mix of its main output."""
+        losses = []
+        for index, batch in enumerate(given):
+            with ExitStack() as hooks:
+                for name, module in model.named_modules():
+                    hooks.enter_context(module.register_forward_hook(partial(self._note, (index, name))))
+                output = model(**{name: v.clone() if isinstance(v, Tensor) else v for name, v in batch.items()})
+            named = output.items() if isinstance(output, Mapping) else enumerate(output)
+            results = {name: value for name, value in named if isinstance(value, Tensor) and value.is_floating_point()}
+            self.outputs |= {f"{name} of batch {index}": value.detach() for name, value in results.items()}
+            first = next(iter(results.values()))
+            mix = torch.arange(first.numel(), device=first.device).cos()
+            losses.append((first.flatten() * mix).mean())
+        return torch.stack(losses).sum()
+
+    def take_gradients(self, model: nn.Module) -> None:
+        for name, parameter in model.named_parameters():
+            self.gradients[name] = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+
+    def _note(self, key: tuple[int, str], _: nn.Module, __: Any, output: Any) -> None:
+        if isinstance(hidden := main_output(output or [None] if isinstance(output, tuple) else output), Tensor):
+            self.steps.setdefault(key, hidden.detach().clone())
+
+
+def differences(whole: Pass, split: Pass) -> Iterator[tuple[str, float]]:
+    """The outputs, and then the gradients from the last to the first, that are off by more than rounding."""
+    floor = max(float(gradient.norm()) for gradient in whole.gradients.values()) / 100
+    errors = [(f"the {name}", _error(whole.outputs.get(name), got)) for name, got in split.outputs.items()]
+    errors += [
+        (f"the gradient of {name}", _error(whole.gradients[name], split.gradients[name], floor))
+        for name in reversed(split.gradients)
+    ]
+    return ((what, error) for what, error in errors if not error <= TOLERANCE)
+
+
+def first_stray(whole: Pass, split: Pass, cut: Cut, mesh: Mesh) -> tuple[int, str, float] | None:
+    """The place, name and error of the first module whose result is not this rank's part of the unsplit one."""
+    for place, (key, want) in enumerate(whole.steps.items()):
+        got = split.steps.get(key)
+        if got is None or not want.is_floating_point() or not got.ndim == want.ndim == 3 or len(want) != ROWS:
+            continue
+        present = torch.ones_like(want)
+        for part in (lambda x: x, partial(cut.share, dim=1), cut.piece):
+            for features in (lambda x: x, partial(piece, dim=2, group=mesh.tensor)):
+                mine = features(part(want))
+                if mine.shape == got.shape and not (e := _error(mine, got * features(part(present)))) <= TOLERANCE:
+                    return place, key[1], e
+    return None
+
+
+def _error(want: Tensor | None, got: Tensor, floor: float = 0.0) -> float:
+    if want is None or want.shape != got.shape:
+        return float("inf")
+    scale = want.norm() + floor + 1e-12
+    if isinstance(got, DTensor):  # each rank answers for its own shard
+        want = distribute_tensor(want, got.device_mesh, got.placements, src_data_rank=None).to_local()
+        got = got.to_local()
+    return float((got - want).norm() / scale)

@@ -1,0 +1,152 @@
+"""The proof itself: a twin goes through ``parallelize``, and must compute what an unsplit one does.
+
+Every function here is collective, and ends the same way on all ranks.
+"""
+
+import traceback
+import warnings
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from lightning_safety.compat.torch_precision import full_float32
+from lightning_safety.control.mesh import Mesh
+from lightning_safety.control.roll_call import Place, checksum
+from lightning_safety.control.seeds import seeded
+from lightning_safety.parallel.options import Options
+from lightning_safety.parallel.parallelize import parallelize
+from lightning_safety.parallel.sequence import Cut
+from lightning_safety.parallel.styles import Plan
+from lightning_safety.preflight.probe import Batch, Pass, batches, differences, first_stray
+from lightning_safety.preflight.twin import Twin, build_guide
+
+_proved: set[Hashable] = set()
+
+
+class Unproved(Exception):
+    """No twin could be built and run, so nothing is known. The message says why."""
+
+
+class Inexact(Exception):
+    """The split twin failed, or computed something else. The message says where."""
+
+
+def prove(model: Any, plan: Plan, mesh: Mesh, options: Options) -> set[nn.Module]:
+    """Returns the model's modules whose twins ran, and for which the proof therefore holds."""
+    options = replace(options, precision="32-true", compile=False, cpu_offload=False, tensor_parallel_plan={})
+    with seeded(0, mesh.device), torch.inference_mode(False), full_float32(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        with _on_every_rank(Unproved, mesh):
+            guide = build_guide(model, options.tensor_parallel_size)
+        try:
+            return _compare(model, guide, plan, mesh, options, seed=1)
+        except Inexact:  # rounding can tip a router's near tie, but hardly again with other weights
+            return _compare(model, guide, plan, mesh, options, seed=2)
+
+
+def _compare(model: Any, guide: nn.Module, plan: Plan, mesh: Mesh, options: Options, seed: int) -> set[nn.Module]:
+    cut = Cut.of(mesh, options)
+    with _on_every_rank(Unproved, mesh):
+        plain, twin = (Twin(model, guide, mesh.device, seed) for _ in range(2))
+        given = batches(plain.model, cut.pieces, mesh.device)
+        whole = _run_whole(plain.model, given)
+    ran = {name for _, name in whole.steps}
+    covered = {module for name, module in model.named_modules() if name in ran}
+
+    # The results identify what the twin computes, whichever function or setting made it so.
+    parts = tuple((type(module).forward, plan.get(module)) for module in model.modules())
+    key = (parts, checksum(whole.outputs), repr(options), mesh.topology)
+    if not mesh.channel.any([twin.patched or key not in _proved])[0]:
+        return covered
+
+    with _on_every_rank(Inexact, mesh, twin.model):
+        twin_plan = {part: style for module, style in plan.items() if (part := twin.of(module))}
+        split = _run_split(twin.model, given, twin_plan, mesh, options)
+    if difference := _agreed(next(differences(whole, split), None), mesh):
+        stray = _agreed(first_stray(whole, split, cut, mesh), mesh)
+        what, error = difference if stray is None else (f"the output of {stray[1]}", stray[2])
+        raise Inexact(f"{what} is the first to differ from the unsplit twin's, by {error:.1%}")
+    _proved.add(key)
+    return covered
+
+
+def _run_whole(model: nn.Module, given: list[Batch]) -> Pass:
+    whole, streams = Pass(), _random_state(given)
+    loss = whole.forward(model, given)
+    if _random_state(given) != streams:
+        (again := Pass()).forward(model, given)
+        if any(not torch.allclose(again.outputs[name], value, 1e-4, 1e-5) for name, value in whole.outputs.items()):
+            raise ValueError("it draws random numbers other than for dropout")
+    if not _leaves(loss) <= set(model.parameters()):
+        raise ValueError("a hook or a patch uses weights from outside the twin")
+    loss.backward()
+    whole.take_gradients(model)
+    if not all(tensor.isfinite().all() for tensor in (loss, *whole.gradients.values())):
+        raise ValueError("its results with random weights are not finite")
+    return whole
+
+
+def _run_split(model: nn.Module, given: list[Batch], plan: Plan, mesh: Mesh, options: Options) -> Pass:
+    split, session = Pass(), parallelize(model, mesh, options, plan)
+    with session.step(session.agree(Place.SETUP), backward_follows=True):
+        loss = split.forward(model, given)
+    session.finish_forward()
+    with session.backward(loss) as loss:
+        loss.backward()
+    session.rest()
+    split.take_gradients(model)
+    return split
+
+
+@contextmanager
+def _on_every_rank(verdict: type[Exception], mesh: Mesh, twin: nn.Module | None = None) -> Iterator[None]:
+    """Turn any rank's exception into the same verdict on all of them."""
+    failure, cause = None, None
+    try:
+        yield
+    except Exception as error:  # the model's code may raise anything
+        cause, reason = error, " ".join(str(error).split())[:300].rstrip(".")
+        failure = reason if type(error) is ValueError else f"{type(error).__name__}: {reason}"
+        if twin is not None:
+            failure = f"{_culprit(error, twin)} fails ({failure})"
+    if failure := _agreed(failure, mesh):
+        raise verdict(failure) from cause
+
+
+def _agreed(finding: Any, mesh: Mesh) -> Any:
+    """The least of the ranks' findings, or None if none has one."""
+    if not mesh.channel.any([finding is not None])[0]:
+        return None
+    findings = [finding] * mesh.channel.size
+    if mesh.channel.group is not None:
+        dist.all_gather_object(findings, finding, group=mesh.channel.group)
+    return min(found for found in findings if found is not None)
+
+
+def _culprit(error: Exception, twin: nn.Module) -> str:
+    """The innermost module that was running."""
+    names = {id(module): name for name, module in twin.named_modules()}
+    running = [names.get(id(frame.f_locals.get("self"))) for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return next(filter(None, reversed(running)), "the step")
+
+
+def _random_state(given: list[Batch]) -> int:
+    device = given[0]["input_ids"].device
+    on_device = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+    return checksum([torch.get_rng_state(), on_device])
+
+
+def _leaves(loss: Tensor) -> set[Tensor]:
+    """The tensors to which backward would give a gradient."""
+    seen: set[Any] = set()
+    pending: list[Any] = [loss.grad_fn]
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            pending += [earlier for earlier, _ in node.next_functions]
+    return {node.variable for node in seen if isinstance(getattr(node, "variable", None), nn.Parameter)}

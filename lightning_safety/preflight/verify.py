@@ -1,0 +1,83 @@
+"""Exact or refused: proving a layout before the real model is touched, and saying what would work if it fails."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from torch import nn
+
+from lightning_safety.compat.transformers_configs import attention_of
+from lightning_safety.control.mesh import Mesh, build_mesh
+from lightning_safety.parallel.layout import Split, lay_out
+from lightning_safety.parallel.options import Options
+from lightning_safety.parallel.structure import Stack, find_stacks, shared_parameters
+from lightning_safety.parallel.weights import check_weights
+from lightning_safety.preflight.proof import Inexact, Unproved, prove
+from lightning_safety.preflight.twin import needs_other_attention
+
+PROVED, UNPROVED = "verified", "unproved"
+
+
+def verify(module: nn.Module, mesh: Mesh, options: Options) -> list[str]:
+    """A start-up line for each model that the layout splits. An inexact one raises a ``ValueError`` on every rank."""
+    check_weights(module, mesh)  # the ranks must have the same module to take the same path from here
+    try:
+        return list(_prove_all(module, mesh, options))
+    except Inexact as fault:
+        working = [name_layout(other) + note for other, note in _alternatives(options) if _works(module, mesh, other)]
+        remedy = f"These are proved exact: {'; '.join(working)}. Or train" if working else "Train"
+        raise ValueError(f"{fault}. {remedy} with data parallelism alone.") from fault.__cause__
+
+
+def name_layout(options: Options) -> str:
+    names = ("tensor_parallel_size", "sequence_parallel", "context_parallel_size")
+    chosen = [f"{name}={value}" for name in names if (value := getattr(options, name)) is not getattr(Options, name)]
+    return ", ".join(chosen) or "data parallelism"
+
+
+def _prove_all(module: nn.Module, mesh: Mesh, options: Options) -> Iterator[str]:
+    stacks = find_stacks(module, options.wrap)
+    by_model: dict[object, dict[Stack, Split]] = {}
+    for stack, split in lay_out(stacks, shared_parameters(module, stacks), options).items():
+        if split != Split() or mesh.topology.peers == 1:
+            by_model.setdefault(stack.model, {})[stack] = split
+    for splits in by_model.values():
+        title = next(iter(splits)).title
+        try:
+            yield f"{PROVED}: {title} {_prove_model(splits, mesh, options)}"
+        except Unproved as gap:
+            yield f"{UNPROVED}: {name_layout(options)} could not be tried on a twin of {title}: {gap}"
+        except Inexact as fault:
+            message = f"{title} is not exact with {name_layout(options)}: in a small twin, {fault}"
+            raise Inexact(message) from fault.__cause__
+
+
+def _prove_model(splits: dict[Stack, Split], mesh: Mesh, options: Options) -> str:
+    if (model := next(iter(splits)).model) is None:
+        raise Unproved("it is not a Hugging Face model")
+    plan = {module: style for split in splits.values() for module, style in split.plan.items()}
+    covered = prove(model, plan, mesh, options)
+    if idle := [name for stack in splits for name, block in stack.blocks.items() if block not in covered]:
+        raise Unproved(f"text alone does not reach {idle[0]}; what it does reach is exact")
+    other = needs_other_attention(model.config)
+    stand_in = f", with eager attention in place of {attention_of(model.config)}" if other else ""
+    return f"is exact with {name_layout(options)} on a small twin{stand_in}"
+
+
+def _alternatives(options: Options) -> list[tuple[Options, str]]:
+    """Layouts that spread each batch over as many ranks."""
+    peers = options.tensor_parallel_size * options.context_parallel_size
+    plain = replace(options, tensor_parallel_size=1, context_parallel_size=1, sequence_parallel=False)
+    others = [replace(plain, tensor_parallel_size=peers), replace(plain, context_parallel_size=peers)]
+    found = [(other, "") for other in others if other != options and peers > 1]
+    if options.tensor_parallel_plan and options.tensor_parallel_size > 1:
+        found.insert(0, (replace(options, tensor_parallel_plan={}), " without your tensor_parallel_plan"))
+    return found
+
+
+def _works(module: nn.Module, mesh: Mesh, options: Options) -> bool:
+    topology = options.topology(mesh.topology.rank, mesh.topology.world_size)
+    other_mesh = mesh if topology == mesh.topology else build_mesh(topology, mesh.device)
+    try:
+        return all(line.startswith(PROVED) for line in _prove_all(module, other_mesh, options))
+    except (Inexact, ValueError):
+        return False
