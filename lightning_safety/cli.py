@@ -110,8 +110,24 @@ def _export(arguments: Namespace) -> int:
     return 0
 
 
+def _declare_check(parser: ArgumentParser) -> None:
+    _declare_model_and_layout(parser)
+    parser.set_defaults(run=_check)
+
+
+def _check(arguments: Namespace) -> int:
+    from lightning_safety.preflight.check import NotProved, check
+
+    try:
+        print(*check(arguments.model, _layout(arguments), arguments.trust_remote_code), sep="\n")
+    except NotProved as error:
+        return _complain(error, status=1)
+    return 0
+
+
 # Each command has a summary, and a function that declares its arguments and sets ``run`` to what returns its status.
 COMMANDS: dict[str, tuple[str, Callable[[ArgumentParser], None]]] = {
+    "check": ("Prove on CPU that a layout is exact for a model, from its config alone.", _declare_check),
     "export": ("Turn a checkpoint into a folder that transformers or PEFT loads.", _declare_export),
     "diagnose": ("Name the root cause of a failed job, from its logs or its folder.", _declare_diagnose),
 }

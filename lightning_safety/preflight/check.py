@@ -1,0 +1,93 @@
+"""The proof of ``verify`` from a config alone, on local CPU ranks."""
+
+import multiprocessing
+import os
+import sys
+import tempfile
+from contextlib import suppress
+from dataclasses import replace
+from datetime import timedelta
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from lightning_safety.control.mesh import build_mesh
+from lightning_safety.parallel.layout import describe_stacks, lay_out
+from lightning_safety.parallel.options import Options
+from lightning_safety.parallel.structure import find_stacks, shared_parameters
+from lightning_safety.preflight.source import build_model, load_config
+from lightning_safety.preflight.verify import PROVED, name_layout, verify
+
+_MOST_RANKS = 4
+_TIMEOUT = timedelta(minutes=2)
+
+
+class NotProved(Exception):
+    """The layout is refused, or no twin could show that it is exact. The message says which, and why."""
+
+
+def check(name: str, options: Options, trust_remote_code: bool = False) -> list[str]:
+    """How the layout splits the model, and that it is exact. Unreadable input raises a ``ValueError``."""
+    config = load_config(name, trust_remote_code)
+    with torch.device("meta"):
+        model = build_model(config, trust_remote_code)
+    try:
+        stacks = find_stacks(model)
+        lines = describe_stacks(lay_out(stacks, shared_parameters(model, stacks), options), options)
+    except ValueError as refusal:
+        raise NotProved(refusal) from None
+
+    if (local := _on_few_ranks(options)) != options:
+        lines.append(f"sizes checked for {name_layout(options)}; the twin runs on fewer ranks")
+    verdicts = _launch(model, local) or [f"{type(model).__name__} has no layers to shard one by one"]
+    if failed := [verdict for verdict in verdicts if not verdict.startswith(PROVED)]:
+        raise NotProved(failed[0])
+    return lines + verdicts
+
+
+def _on_few_ranks(options: Options) -> Options:
+    """The same kinds of split in the fewest parts. A factor of a size that divides the model divides it too."""
+    tensor, context = options.tensor_parallel_size, options.context_parallel_size
+    if tensor * context <= _MOST_RANKS:
+        return options
+    factor = next((factor for factor in range(2, tensor + 1) if tensor % factor == 0), 1)
+    return replace(options, tensor_parallel_size=factor, context_parallel_size=min(context, 2))
+
+
+def _launch(model: nn.Module, options: Options) -> list[str]:
+    """Rank 0's verdicts. The ranks are forked, so they share the imports, the model and any remote code."""
+    size, forking = (
+        max(2, options.tensor_parallel_size * options.context_parallel_size),
+        multiprocessing.get_context("fork"),
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        receiver, sender = forking.Pipe(duplex=False)
+        arguments = (size, Path(folder, "rendezvous"), model, options, sender)
+        ranks = [forking.Process(target=_rank, args=(rank, *arguments), daemon=True) for rank in range(size)]
+        try:
+            for process in ranks:
+                process.start()
+            sender.close()
+            with suppress(EOFError):
+                return receiver.recv()
+            raise NotProved(f"The {size} local ranks ended without a verdict.")
+        finally:
+            for process in filter(lambda process: process.pid, ranks):
+                process.kill()
+                process.join()
+
+
+def _rank(rank: int, size: int, rendezvous: Path, model: nn.Module, options: Options, sender: Connection) -> None:
+    torch.set_num_threads(1)
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    dist.init_process_group("gloo", rendezvous.as_uri(), _TIMEOUT, size, rank)
+    try:
+        verdicts = verify(model, build_mesh(options.topology(rank, size), torch.device("cpu"), _TIMEOUT), options)
+    except ValueError as refusal:
+        verdicts = [str(refusal)]
+    dist.barrier()
+    if rank == 0:
+        sender.send(verdicts)
