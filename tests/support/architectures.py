@@ -1,0 +1,178 @@
+"""Any of transformers' architectures at toy size, trained through the strategy and in one plain process."""
+
+import copy
+import inspect
+import re
+
+import lightning as L
+import torch
+import transformers
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+from torch.distributed.tensor import DTensor
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from lightning_safety import FSDP2SafeStrategy
+from lightning_safety.compat.transformers_configs import is_config
+from lightning_safety.preflight.shrink import shrink
+from tests.support import models, ranks
+
+FAMILIES = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+LAYOUTS = {
+    "dp": {},
+    "tp + sp": {"tensor_parallel_size": 2, "sequence_parallel": True},
+    "cp": {"context_parallel_size": 2},
+}
+LENGTH, RATE, TOLERANCE = 15, 0.1, 1e-3
+
+# Early onsets and short periods, so that a few layers hold every kind.
+PATTERNS = {
+    "first_k_dense_replace": 1,
+    "num_dense_layers": 1,
+    "attn_layer_period": 2,
+    "attn_layer_offset": 1,
+    "num_kv_shared_layers": 0,
+    "moe_layer_end_index": 1,
+}
+# What a config's defaults leave open or off, and released models set.
+INDEXER = {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_budget": 8}
+INDEXER |= {"indexer_compress_ratio": 4}
+SETTINGS = {
+    "bamba": {"attn_layer_indices": [1]},
+    "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
+    "deepseek_v2": {"num_experts_per_tok": 2},
+    "dots1": {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2},
+    "granitemoehybrid": {"num_hidden_layers": 2, "layer_types": ["mamba", "attention"]},
+    "hunyuan_v1_dense": {"head_dim": 128},
+    "hunyuan_v1_moe": {"head_dim": 128, "num_experts": 4},
+    "lfm2": {"full_attn_idxs": [1]},
+    "lfm2_moe": {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]},
+    "ministral": {"head_dim": 128},
+    "nemotron": {"num_key_value_heads": 8},
+    "qwen4_exp": {"text_config": INDEXER},
+    "qwen4_exp_text": INDEXER,
+    "xmod": {"default_language": "en_XX"},
+    "zamba": {"num_hidden_layers": 5, "attn_layer_period": 2, "attn_layer_offset": 1, "tie_word_embeddings": False},
+}
+
+
+def tiny(family, auto=transformers.AutoModelForCausalLM):
+    """The same weights on every call, without dropout. No vector is all ones or all zeros."""
+    config = shrink(transformers.AutoConfig.for_model(family, **SETTINGS.get(family, {})))
+    _cut_down(config)
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        model = auto.from_config(config).float().train()
+        for parameter in model.parameters():
+            parameter.data += torch.randn_like(parameter) / 10
+    for module in model.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0
+    return model
+
+
+def _cut_down(config):
+    settings = vars(config)
+    depth = getattr(config, "num_hidden_layers", None)
+    per_layer = [name for name, value in settings.items() if isinstance(value, list | tuple) and len(value) == depth]
+    types = [settings[name] for name in per_layer if "type" in name]
+    kept = max([2, *(kinds.index(kind) + 1 for kinds in types for kind in kinds)])
+    for name, value in settings.items():
+        if is_config(value):
+            _cut_down(value)
+        elif name in per_layer:
+            settings[name] = value[:kept]
+        elif type(value) is float and re.search("drop|jitter|noise", name):
+            settings[name] = 0.0
+        elif name in PATTERNS and value:
+            settings[name] = min(value, PATTERNS[name])
+        elif type(value) is int and re.fullmatch(r"(n|num|encoder|decoder)_(\w+_)?(layers?|blocks)|depth", name):
+            settings[name] = min(value, kept)
+
+
+def batches(model):
+    """Two micro-batches of two rows, with unequal numbers of labels: one padded, and one packed if the model can."""
+    packs = "position_ids" in inspect.signature(model.forward).parameters
+    padded = models.rows(1, LENGTH, "right", seed=1) + models.rows(1, LENGTH, "left", seed=2)
+    return [padded, models.rows(2, LENGTH, "packed" if packs else "full", seed=3)]
+
+
+def summed_loss(model, rows):
+    """The loss over the rows' labels, and their number."""
+    batch = {name: value.to(model.device) for name, value in torch.utils.data.default_collate(rows).items()}
+    labels = batch.pop("labels")[:, 1:]
+    if model.config.is_encoder_decoder:
+        batch["decoder_input_ids"] = batch["input_ids"]
+    if "use_cache" in inspect.signature(model.forward).parameters:
+        batch["use_cache"] = False
+    logits = model(**batch).logits[:, -LENGTH:-1]
+    loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="sum")
+    return loss, (labels != -100).sum()
+
+
+def plain_update(model):
+    """Each weight's change in one SGD step on the mean loss over all labels. The model stays as it was."""
+    model = copy.deepcopy(model)
+    losses, counts = zip(*(summed_loss(model, rows) for rows in batches(model)), strict=True)
+    (sum(losses) / sum(counts)).backward()
+    return {name: torch.zeros_like(p) if p.grad is None else -RATE * p.grad for name, p in model.named_parameters()}
+
+
+class Module(L.LightningModule):
+    def __init__(self, model):
+        super().__init__()
+        self.model, self.batches, self.started, self.tokens = model, batches(model), False, []
+
+    def on_train_start(self):
+        self.started = True
+        for block in self.model.modules():
+            if isinstance(block, torch.distributed.fsdp.FSDPModule):
+                block.register_forward_hook(self.note_tokens)
+
+    def note_tokens(self, _, __, output):
+        self.tokens.append(min((output[0] if isinstance(output, tuple | list) else output).shape[1:-1]))
+
+    def training_step(self, index):
+        loss, count = summed_loss(self.model, self.batches[index])
+        return {"loss": loss / count, "loss_weight": count}
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), RATE)
+
+
+def trial(family, layout, auto=transformers.AutoModelForCausalLM, **options):
+    """Call on two ranks. Returns a verdict (exact, refused, wrong, unsplit, crashed or no toy) and its detail."""
+    try:
+        model = tiny(family, auto)
+        wanted = plain_update(model)
+        assert all(change.isfinite().all() for change in wanted.values()), "its gradients are not finite"
+    except Exception as error:
+        return "no toy", _line(error)
+    before, module = {name: p.detach().clone() for name, p in model.named_parameters()}, Module(model)
+    strategy = FSDP2SafeStrategy(**LAYOUTS[layout], **options, timeout=60)
+    trainer = ranks.trainer(strategy=strategy, max_steps=1, accumulate_grad_batches=2 if LAYOUTS[layout] else 1)
+    try:
+        trainer.fit(module, torch.utils.data.DataLoader([0, 1], batch_size=None))
+    except Exception as error:
+        refused = type(error) is ValueError and not module.started
+        return ("refused", str(error)) if refused else ("crashed", _line(error))
+
+    after = get_model_state_dict(module, options=StateDictOptions(full_state_dict=True))
+    floor = max(change.norm() for change in wanted.values()) / 1000
+    for name, change in wanted.items():
+        error = (after[f"model.{name}"].cpu() - before[name] - change).norm() / (change.norm() + floor)
+        if not error < TOLERANCE:
+            return "wrong", f"{name} is off by {error:.1e} of its update"
+    return _check_split(module, layout)
+
+
+def _check_split(module, layout):
+    weights = [weight for weight in module.parameters() if isinstance(weight, DTensor)]
+    held = sum(weight.to_local().numel() for weight in weights) / sum(weight.numel() for weight in module.parameters())
+    by_width = [w for w in weights if "tensor" in w.device_mesh.mesh_dim_names and w.placements[-1].is_shard()]
+    if held > 0.95 or (layout == "tp + sp" and not by_width) or (layout != "dp" and min(module.tokens) >= LENGTH):
+        return "unsplit", f"a rank holds {held:.0%} of the weights and {min(module.tokens)} of {LENGTH} tokens"
+    return "exact", f"{held:.0%}"
+
+
+def _line(error):
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
