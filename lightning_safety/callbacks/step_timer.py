@@ -82,6 +82,7 @@ class StepTimer:
     def _fetch_ends(self, method: Callable[[], None]) -> None:
         if self.is_warm:
             self._waiting += time.perf_counter() - self._asked_at
+        self._arrivals.reach("fetched")
         method()
 
     def _interruption(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

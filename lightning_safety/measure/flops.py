@@ -45,8 +45,10 @@ class FlopModel:
 def flop_model(module: nn.Module) -> FlopModel:
     """The costs of the one Hugging Face text model in ``module``. A ``LookupError`` says why they cannot be known."""
     models = transformers_config.outermost_models(module)
-    if len(models) != 1:
-        raise LookupError(f"the module holds {len(models) or 'no'} Hugging Face models, and one is needed")
+    if not models:
+        raise LookupError("the module holds no Hugging Face model")
+    if len(models) > 1:
+        raise LookupError(f"the module holds {len(models)} Hugging Face models, and only it knows how it runs them")
     model, config = models[0], models[0].config
     if config.is_encoder_decoder or config.get_text_config() is not config or model.main_input_name != "input_ids":
         raise LookupError(f"{type(model).__name__} does not run one stack of layers over the batch's tokens")

@@ -60,7 +60,7 @@ class Arrivals:
     to reach the point just after its delay, and a rank that waits for it is late nowhere.
     """
 
-    POINTS = ("batch", "forward", "backward", "end")
+    POINTS = ("fetched", "batch", "forward", "backward", "end")
 
     def __init__(self, device: torch.device) -> None:
         self._device = device

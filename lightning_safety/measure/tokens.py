@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -67,7 +67,7 @@ def _first_length(value: Any) -> int | None:
     return next((length for part in parts if (length := _first_length(part)) is not None), None)
 
 
-def _is_ids(value: Any) -> bool:
+def _is_ids(value: Any) -> TypeGuard[Tensor]:
     return isinstance(value, Tensor) and value.dtype in (torch.int32, torch.int64) and not value.is_nested
 
 
@@ -83,18 +83,20 @@ def _named_rows(fields: Mapping, name: str, pad_token_id: int | None) -> Rows:
         value = fields.get(prefix + suffix)
         return value if isinstance(value, Tensor) and value.shape == ids.shape else None
 
-    if (mask := beside("attention_mask")) is not None:
-        real = mask != 0
-    elif pad_token_id is not None:
-        # A causal model needs no mask for padding on the right. The pad token often ends documents too, so only
-        # those are padding that have no label and nothing but padding after them.
-        filler = ids == pad_token_id
-        if (labels := beside("labels")) is not None:
-            filler &= labels == IGNORED_LABEL
-        real = (~filler).flip(-1).cumsum(-1).flip(-1) > 0
-    else:
-        real = torch.ones_like(ids, dtype=torch.bool)
+    mask = beside("attention_mask")
+    real = mask != 0 if mask is not None else ~_trailing_padding(ids, beside("labels"), pad_token_id)
     return Rows(real, beside("position_ids"))
+
+
+def _trailing_padding(ids: Tensor, labels: Tensor | None, pad_token_id: int | None) -> Tensor:
+    """A causal model needs no mask for padding on the right, so many batches have none."""
+    filler = torch.zeros_like(ids, dtype=torch.bool) if pad_token_id is None else ids == pad_token_id
+    if labels is not None and ids.shape[-1] > 1:
+        # Collators pad with tokens that the config does not name, and the pad token often ends documents too. So a
+        # repeated last token is padding as well, and a token with a label never is.
+        last = ids[..., -1:]
+        filler = (filler | ((ids == last) & (ids[..., -2:-1] == last))) & (labels == IGNORED_LABEL)
+    return (~filler).flip(-1).cumsum(-1).flip(-1) == 0
 
 
 def _unnamed_rows(batch: Any) -> list[Rows]:

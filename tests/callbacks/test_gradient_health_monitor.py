@@ -1,0 +1,240 @@
+import copy
+import math
+import warnings
+
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins import MixedPrecision
+
+from lightning_safety import GradientHealthMonitor
+from lightning_safety.measure.gradients import local
+from tests.support import monitored, ranks
+from tests.support.monitored import OPTIMIZERS, Regression, Tuned
+
+BATCHES = monitored.batches(3)
+
+
+def fit(module, monitor=None, layout="one_device", ckpt_path=None, **options):
+    trainer = monitored.trainer(layout, [monitor or GradientHealthMonitor(), *options.pop("also", [])], **options)
+    trainer.fit(module, ckpt_path=ckpt_path)
+    return trainer
+
+
+def at_steps(factors):
+    return lambda module, batch_idx: factors.get(batch_idx)
+
+
+class Poisoned(Tuned):
+    """The last rank's loss is NaN in step 1."""
+
+    def training_step(self, batch, batch_idx):
+        is_hit = batch_idx == 1 and self.global_rank == self.trainer.world_size - 1
+        return super().training_step(batch, batch_idx) * (math.nan if is_hit else 1)
+
+
+def state_after(trainer):
+    moments = trainer.optimizers[0].state_dict()["state"].values()
+    return {
+        "weights": monitored.weights(trainer),
+        "moments": [{name: local(value).cpu().clone() for name, value in state.items()} for state in moments],
+        "rate": trainer.optimizers[0].param_groups[0]["lr"],
+    }
+
+
+def with_and_without_the_bad_batch(layout, optimizers):
+    pairs = {}
+    for optimizer in optimizers:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            poisoned = fit(Poisoned(BATCHES, optimizer, scheduled=True), layout=layout)
+        assert poisoned.logger.series("grad/skipped_steps") == [0, 1, 1]
+        clean = monitored.trainer(layout, [])
+        clean.fit(Tuned([BATCHES[0], BATCHES[2]], optimizer, scheduled=True))
+        pairs[optimizer] = state_after(poisoned), state_after(clean), [str(w.message) for w in caught]
+    return pairs
+
+
+@pytest.mark.parametrize(
+    ("layout", "optimizers"),
+    [
+        ("ddp", list(OPTIMIZERS)),
+        ("safe_dp", list(OPTIMIZERS)),
+        ("fsdp", ["adamw"]),
+        ("model_parallel_dp", ["fused_adamw"]),
+        ("safe_tp", ["adamw"]),
+        ("safe_cp", ["sgd"]),
+    ],
+)
+def test_nan_on_one_rank_leaves_the_run_as_if_that_batch_had_never_been(layout, optimizers):
+    for rank, pairs in enumerate(monitored.on_ranks(layout, with_and_without_the_bad_batch, optimizers)):
+        for poisoned, clean, said in pairs.values():
+            torch.testing.assert_close(poisoned, clean, rtol=0, atol=1e-6 if ranks.ON_GPU else 0)
+            skips = [text for text in said if text.startswith("Step 1 was skipped on all ranks")]
+            assert len(skips) == (rank == 0)
+            assert all(text.endswith("The loss was not finite on rank 1.") for text in skips)
+
+
+class SpoiltAfterAveraging(Tuned):
+    def on_after_backward(self):
+        if self.global_step == 1 and self.global_rank == 1:
+            self.model.model.layers[1].mlp.up_proj.weight.grad[0, 0] = math.inf
+
+
+def spoil_one_block(layout):
+    return monitored.weights(fit(SpoiltAfterAveraging(BATCHES), layout=layout))
+
+
+def test_a_fault_that_only_one_rank_can_see_is_skipped_on_all_and_its_block_named():
+    first, second = ranks.launch(2, spoil_one_block, "ddp")
+    torch.testing.assert_close(first.value, second.value, rtol=0, atol=0)
+    assert "Step 1 was skipped on all ranks: its gradient is not finite in model.model.layers.1. The" in first.output
+
+
+class Decaying(torch.optim.Optimizer):
+    """Counts its steps and decays the weights whether or not there is a gradient."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {"steps": 0})
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        with torch.enable_grad():
+            loss = closure()
+        self.param_groups[0]["steps"] += 1
+        for parameter in self.param_groups[0]["params"]:
+            parameter.mul_(0.9)
+        return loss
+
+
+class WithBatchNorm(Regression):
+    def __init__(self, keep):
+        super().__init__(4)
+        self.net.insert(1, torch.nn.BatchNorm1d(8))
+        self.data[2][0][0, 0] = math.nan
+        self.data = [self.data[index] for index in keep]
+
+    def configure_optimizers(self):
+        return Decaying(self.parameters())
+
+
+def test_a_skip_leaves_no_trace_in_batch_norm_or_in_an_optimizer_of_ones_own():
+    with pytest.warns(UserWarning, match="Step 2 was skipped"):
+        poisoned = fit(WithBatchNorm([0, 1, 2, 3]))
+    clean = fit(WithBatchNorm([0, 1, 3]))
+    torch.testing.assert_close(poisoned.lightning_module.state_dict(), clean.lightning_module.state_dict())
+    assert poisoned.optimizers[0].param_groups[0]["steps"] == 3
+
+
+def test_with_accumulation_the_whole_window_is_skipped():
+    poisoned, clean = Regression(6, at_steps({2: math.nan})), Regression(6)
+    del clean.data[2:4]
+    with pytest.warns(UserWarning, match="Step 1 was skipped"):
+        fit(poisoned, accumulate_grad_batches=2)
+    fit(clean, accumulate_grad_batches=2)
+    torch.testing.assert_close(poisoned.state_dict(), clean.state_dict(), rtol=0, atol=0)
+
+
+class TwoOptimizers(Regression):
+    """The first layer's gradient is NaN in every step, and the last layer's never."""
+
+    def __init__(self):
+        super().__init__(3)
+        self.automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        self.zero_grad()
+        self.manual_backward(super().training_step(batch, batch_idx))
+        self.net[0].weight.grad.mul_(math.nan)
+        for optimizer in self.optimizers():
+            optimizer.step()
+
+    def configure_optimizers(self):
+        return [torch.optim.SGD(self.net[index].parameters(), 0.1) for index in (0, 2)]
+
+
+def step_two_optimizers(layout):
+    before = copy.deepcopy(TwoOptimizers().state_dict())
+    after = monitored.weights(fit(TwoOptimizers(), layout=layout))
+    return {name for name in before if not torch.equal(before[name], after[name])}
+
+
+@pytest.mark.parametrize("layout", ["ddp", "safe_dp"])
+def test_under_manual_optimization_only_the_optimizer_with_the_bad_gradient_is_skipped(layout):
+    assert monitored.on_ranks(layout, step_two_optimizers) == [{"net.2.weight", "net.2.bias"}] * 2
+
+
+def diverge(layout, folder):
+    saver = ModelCheckpoint(folder, save_last=True, every_n_train_steps=1)
+    module = Regression(40, lambda module, step: math.nan if step >= 3 and module.global_rank == 1 else 1)
+    fit(module, layout=layout, also=[saver], enable_checkpointing=True)
+
+
+def test_many_skips_in_a_row_stop_all_ranks_and_leave_a_good_checkpoint(tmp_path):
+    for outcome in ranks.launch(2, diverge, "ddp", tmp_path):
+        assert outcome.exitcode == 1
+        assert outcome.error.startswith("RunStopped: Stopped at step 12: 10 steps in a row had a non-finite gradient")
+        assert "The loss was not finite on rank 1." in outcome.error
+    good = fit(Regression(40), max_steps=3).lightning_module.state_dict()
+    torch.testing.assert_close(torch.load(tmp_path / "last.ckpt", map_location="cpu")["state_dict"], good)
+
+
+@pytest.mark.filterwarnings("ignore:Step . was skipped")
+def test_skips_that_are_not_in_a_row_never_stop_a_run():
+    module = Regression(9, at_steps(dict.fromkeys([1, 3, 5, 7], math.nan)))
+    assert fit(module, GradientHealthMonitor(max_consecutive_skips=2)).logger.series("grad/skipped_steps")[-1] == 4
+
+
+def test_the_norm_is_the_one_before_clipping():
+    clipped, free = fit(Regression(1), gradient_clip_val=0.01), fit(Regression(1))
+    assert clipped.logger.series("grad/norm") == free.logger.series("grad/norm")
+    assert free.logger.series("grad/norm")[0] > 1
+
+
+@pytest.mark.parametrize("skip", [False, True])
+def test_a_spike_is_reported_and_skipped_on_request(skip):
+    spiked, clean = Regression(24, at_steps({20: 50})), Regression(24)
+    with pytest.warns(UserWarning, match=r"Step 20 is a spike: .* largest in net\.2"):
+        log = fit(spiked, GradientHealthMonitor(skip_spikes=skip)).logger
+    assert log.series("grad/spikes") == [0] * 20 + [1] * 4
+    assert log.series("grad/skipped_steps")[-1] == skip
+    del clean.data[20]
+    fit(clean)
+    assert torch.equal(spiked.net[2].bias, clean.net[2].bias) == skip
+
+
+@pytest.mark.filterwarnings("ignore:Step .* (was skipped|is a spike)")
+def test_counts_and_history_survive_a_resume(tmp_path):
+    fit(Regression(20, at_steps({4: math.nan}))).save_checkpoint(tmp_path / "saved.ckpt")
+    log = fit(Regression(20, at_steps({0: 50})), ckpt_path=tmp_path / "saved.ckpt", max_epochs=2).logger
+    assert (log.steps[20]["grad/skipped_steps"], log.steps[20]["grad/spikes"]) == (1, 1)
+
+
+class Fused(Regression):
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters(), 1e-6, fused=True)
+
+
+def train_in_fp16(layout, kind, before_step=None):
+    device = "cuda" if ranks.ON_GPU else "cpu"
+    plugin = MixedPrecision("16-mixed", device, torch.amp.GradScaler(device, init_scale=2.0**30))
+    return fit(kind(24, before_step), layout=layout, plugins=[plugin]).logger.steps
+
+
+@pytest.mark.parametrize(("layout", "kind"), [("one_device", Regression), ("one_device", Fused), ("safe_dp", Fused)])
+def test_the_scalers_first_skips_are_visible_and_do_not_stop_the_run(layout, kind):
+    log = monitored.on_ranks(layout, train_in_fp16, kind)[0]
+    skipped = int(log[23]["grad/skipped_steps"])
+    assert 10 < skipped < 23
+    assert log[23]["grad/loss_scale"] == 2.0 ** (30 - skipped)
+    step = min(step for step, metrics in log.items() if "grad/norm" in metrics)
+    plain = Regression(24)
+    plain.training_step(plain.data[step], step).backward()
+    norm = torch.nn.utils.get_total_norm([parameter.grad for parameter in plain.parameters()])
+    assert log[step]["grad/norm"] == pytest.approx(norm.item(), rel=1e-2)
+
+
+@pytest.mark.filterwarnings("ignore:Step . was skipped")
+def test_a_nan_loss_stops_an_fp16_run_too():
+    with pytest.raises(RuntimeError, match="Stopped at step 9: 10 steps in a row"):
+        train_in_fp16("one_device", Regression, lambda module, step: math.nan)

@@ -1,0 +1,26 @@
+import signal
+
+from lightning.pytorch.plugins.environments import LightningEnvironment
+
+from lightning_safety.callbacks.intercept import intercepted
+from lightning_safety.compat import lightning_signals
+from tests.support import monitored
+from tests.support.monitored import Regression
+
+
+def test_lightning_takes_back_a_handler_that_is_installed_after_its_own():
+    def install(lightnings):
+        lightnings()
+        signal.signal(signal.SIGUSR2, signal.SIG_IGN)
+
+    trainer, before, during = monitored.trainer("one_device", []), signal.getsignal(signal.SIGUSR2), []
+    with intercepted(*lightning_signals.handler_registration(trainer), install):
+        trainer.fit(Regression(1, lambda *_: during.append(signal.getsignal(signal.SIGUSR2))))
+    assert (during, signal.getsignal(signal.SIGUSR2)) == ([signal.SIG_IGN], before)
+
+
+def test_a_single_device_has_an_environment_and_a_next_requeue_path(tmp_path):
+    trainer = monitored.trainer("one_device", [], default_root_dir=tmp_path, plugins=[given := LightningEnvironment()])
+    (tmp_path / "hpc_ckpt_4.ckpt").touch()
+    assert lightning_signals.cluster_environment(trainer) is given
+    assert lightning_signals.next_requeue_path(trainer) == str(tmp_path / "hpc_ckpt_5.ckpt")
