@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import override
 
+from lightning_safety.compat.lightning_cli import cli_optimizer_follows
 from lightning_safety.compat.lightning_trainer import avoid_inference_mode
 from lightning_safety.parallel.options import Options
 from lightning_safety.strategies.checkpointing import CheckpointingStrategy
@@ -124,7 +125,7 @@ class FSDP2SafeStrategy(CheckpointingStrategy):
         lines = []
         if (prepared := earlier_preparation(module, self._mesh, options)) is None:
             self.synchronise_batch_norm(module)
-            with self._weights_to_follow(module):
+            with cli_optimizer_follows(module), self._weights_to_follow(module):
                 prepared = prepare(module, self._mesh, options, self._verify)
             lines += prepared.session.summary + prepared.proofs
         self.announce_device(module)
