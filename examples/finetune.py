@@ -22,7 +22,7 @@ from torch.utils.data import DataLoader
 from torchmetrics.text import Perplexity
 from transformers import AutoTokenizer
 
-from lightning_safety import FSDP2SafeStrategy, from_pretrained
+from lightning_safety import FSDP2SafeStrategy, from_pretrained, safety_callbacks
 
 IGNORED = -100
 MAX_DATA_MB = 50  # the whole file is tokenized in memory, on every rank
@@ -165,7 +165,7 @@ def main() -> None:
         log_every_n_steps=1,
         default_root_dir=args.ckpt_folder,
         enable_model_summary=False,
-        callbacks=[keeper, TQDMProgressBar()],
+        callbacks=[*safety_callbacks(), keeper, TQDMProgressBar()],
     )
 
     def load_model() -> torch.nn.Module:

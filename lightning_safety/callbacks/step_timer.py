@@ -27,6 +27,8 @@ class StepTimer:
         before_fetch, after_fetch = lightning_steps.around_fetch(trainer)
         until_the_end.enter_context(intercepted(*before_fetch, self._fetch_begins))
         until_the_end.enter_context(intercepted(*after_fetch, self._fetch_ends))
+        # By ``on_before_backward``, our strategy has made the ranks meet.
+        until_the_end.enter_context(intercepted(trainer.strategy, "backward", self._backward))
         for method in lightning_steps.interruptions(trainer):
             until_the_end.enter_context(intercepted(*method, self._interruption))
 
@@ -49,10 +51,6 @@ class StepTimer:
         for model in self._models if self.is_warm else []:
             self._forward_hooks.enter_context(model.register_forward_pre_hook(self._forward_begins, prepend=True))
 
-    def backward_begins(self) -> None:
-        self._forward_hooks.close()
-        self._arrivals.reach("backward")
-
     def batch_ended(self, is_step: bool) -> None:
         self._forward_hooks.close()
         if is_step:
@@ -74,6 +72,11 @@ class StepTimer:
         if not torch.compiler.is_compiling() and self._awaits_forward:
             self._awaits_forward = False
             self._arrivals.reach("forward")
+
+    def _backward(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._forward_hooks.close()
+        self._arrivals.reach("backward")
+        return method(*args, **kwargs)
 
     def _fetch_begins(self, method: Callable[[], None]) -> None:
         method()

@@ -132,10 +132,6 @@ class ThroughputMeter(Monitor):
         self._batch = self._count(batch) if self._sees_batches else Work(UNKNOWN, UNKNOWN, UNKNOWN, UNKNOWN)
 
     @override
-    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
-        self._timer.backward_begins()
-
-    @override
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
