@@ -39,7 +39,7 @@ def _declare_diagnose(parser: ArgumentParser) -> None:
 def _diagnose(options: Namespace) -> int:
     from lightning_safety.diagnosis.sources import STANDARD_INPUT, diagnose
 
-    if not options.paths and (sys.stdin.isatty() or not sys.stdin.buffer.peek(1)):  # type: ignore[attr-defined]
+    if not options.paths and (sys.stdin.isatty() or not sys.stdin.buffer.peek(1)):  # type: ignore[union-attr]
         raise ValueError("diagnose needs a PATH, or a log on standard input.")
     findings = diagnose(options.paths or [STANDARD_INPUT], _remark)
     print(as_json(findings) if options.json else as_text(findings))

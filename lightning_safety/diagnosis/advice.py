@@ -156,7 +156,7 @@ def _read_allocator(message: str) -> list[str]:
     if allocated is not None and (reserved := mib("SIZE reserved in total")) is not None:
         unused = reserved - allocated
     if wanted is None or total is None or free is None or allocated is None or unused is None:
-        return []
+        return ["The message has no figures that would show whether fragmentation matters."]
     figures = f"{_size(wanted)} was asked for, and {_size(unused)} was reserved but unused"
     if wanted > total:
         remarks = [f"One tensor of {_size(wanted)} is larger than the whole GPU, so fragmentation is not the cause."]

@@ -20,8 +20,9 @@ _RANK = re.compile(rb"(?i)\[(?:global_)?rank[:= ]{0,2}(\d{1,7})\]|[ ,|]rank=(\d{
 _LABEL = re.compile(rb" {0,4}(\d{1,5}): |\[default(\d{1,3})\]:|\[\d+,(\d{1,7})\]<std")
 _SPAWNED = re.compile(rb"Process (\d{1,7}) terminated with the following error")
 _EXCEPTION = re.compile(rb"[A-Za-z_][\w.]{0,200}(?::|$)")
-_PREFIX = re.compile(rb"(?:\W|\d|\[[^\]]*\]|\([^)]*\)|<std\w+>)*")
+_PREFIXES = re.compile(rb"\[[^\[\]]*\]|\([^()]*\)|<std\w+>|\d[TZ]")
 
+_LOUD = re.compile(rb"\b(?:ERROR|CRITICAL|FATAL|Uncaught|NCCL WARN|NVRM)\b|: error: |what\(\):|thread: \[")
 _MENTION = re.compile(
     rb"(?i)\b(?:if|in case|avoids?|prevents?|tip|hint|note|no|without|sample|prompt|example|text)\b[^.\]]*$"
     rb"|\b(?:raise \w+\(|except |print\().*$|\w\(f?['\"]$|^\s*# |\xe2\x94\x82 +\d+ "
@@ -62,7 +63,7 @@ class Line:
         if lead.startswith((b'File "', b"Traceback")) or len(lead) >= 300:  # the line's true start is lost
             names = list(re.finditer(rb"[\w.]*(?:Error|Exception): |\S*$", lead))
             lead = lead[names[0].start() :]
-        return " ".join((lead + self.rest).decode(errors="replace").split())
+        return " ".join((lead + self.rest).decode(errors="replace").split()).removeprefix("| ")
 
     @property
     def match(self) -> str:
@@ -71,7 +72,7 @@ class Line:
     @property
     def innermost_frame(self) -> str | None:
         """The last call of the traceback above, among the lines with this line's prefix."""
-        prefix = re.escape(self.lead.strip()) if _PREFIX.fullmatch(self.lead) else b""
+        prefix = re.escape(self.lead.strip()) if self._starts_line else b""
         before = self.text[max(0, self.start - 1500) : self.start]
         frames = re.findall(prefix + rb' *File "([^"\n]{1,300})", line (\d+), in (\S{1,100})', before)
         return (b"%s:%s in %s" % frames[-1]).decode(errors="replace") if frames else None
@@ -90,30 +91,44 @@ class Line:
     @property
     def ends_traceback(self) -> bool:
         """Whether an exception's name stands where Python prints it, and not in a sentence or in source code."""
-        if _PREFIX.fullmatch(self.lead):
+        if self._starts_line:
             return True
         before = self.text[max(0, self.start - 1500) : self.start]
         after_frames = b'File "' in before or TRACEBACK in before
-        is_loud = re.search(rb"\b(?:CRITICAL|FATAL|Uncaught)\b", self.lead) is not None
+        is_loud = _LOUD.search(self.lead) is not None
         return (after_frames or is_loud) and not self.lead.endswith((b"except ", b"raise ", b"(", b"'", b'"'))
 
     @property
     def is_mention(self) -> bool:
         """Whether the line only speaks of the failure, as a tip, a line of code or a training sample does."""
-        return bool(_MENTION.search(self.lead)) and not self._is_raised
+        return bool(_MENTION.search(self._tone)) and not self._is_raised
 
     @property
     def is_low_level(self) -> bool:
-        return bool(_LOW_LEVEL.search(self.lead)) and not self._is_raised
+        """Whether it is logged as a warning or less. Where lines were joined, the level may be an earlier line's."""
+        if not _LOW_LEVEL.search(self._tone) or self._is_raised:
+            return False
+        _, line_break, earlier = self.text[max(0, self.start - 1000) : self.start - len(self.lead)].rpartition(b"\n")
+        return bool(line_break) and not _LOW_LEVEL.search(earlier)
 
     @property
     def is_handled(self) -> bool:
         """Whether the line, or the one that introduces its traceback, says that the program goes on."""
         if not self._is_raised:
-            return bool(_RECOVERY.search(self.lead + self.rest[:200]))
+            return bool(_RECOVERY.search(self._tone + self.rest[:200]))
         header = self.text.rfind(TRACEBACK, max(0, self.start - REACH), self.start)
         introduction = self.text[max(0, header - 300) : max(0, header)].splitlines()[-2:]
         return b"Exception ignored" in b"".join(introduction) or b"Logging error" in b"".join(introduction)
+
+    @cached_property
+    def _starts_line(self) -> bool:
+        """Whether only launchers' prefixes and time stamps come before the match."""
+        return not re.search(rb"[A-Za-z]", _PREFIXES.sub(b"", self.lead))
+
+    @cached_property
+    def _tone(self) -> bytes:
+        """The lead from its last loud word on, since what is before that may be an earlier line."""
+        return _LOUD.split(self.lead)[-1]
 
     @cached_property
     def _is_raised(self) -> bool:

@@ -1,6 +1,7 @@
 """From a log of any size and shape to its signs of failure, in one pass and in bounded memory."""
 
 import re
+from codecs import BOM_UTF8
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -162,7 +163,7 @@ def _windows(blocks: Iterable[bytes]) -> Iterator[tuple[bytes, int, range]]:
     text, offset, done = b"\n", 0, 0
     for block in blocks:
         text += block.replace(b"\r\n", b"\n").replace(b"\r", b"\n").translate(None, _STRAY_BYTES)
-        text = _TERMINAL_CODES.sub(b"", text).replace(b"\xef\xbb\xbf", b"")
+        text = _TERMINAL_CODES.sub(b"", text).replace(BOM_UTF8, b"").replace("\N{NO-BREAK SPACE}".encode(), b" ")
         if len(text) > 32 * REACH:
             yield text, offset, range(done, len(text) - REACH)
             text, offset, done = text[-2 * REACH :], offset + len(text) - 2 * REACH, REACH

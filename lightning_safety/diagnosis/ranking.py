@@ -52,7 +52,7 @@ def _first_words(sightings: list[Sighting]) -> list[Sighting]:
     heard: set[object] = set()
     kept = []
     for sighting in sightings:
-        speakers = {*sighting.ranks} or {("unknown rank of source", sighting.place[0])}
+        speakers: set[object] = {*sighting.ranks} or {("unknown rank of source", sighting.place[0])}
         is_peer = sighting.weight is best.weight
         is_own_failure = bool(sighting.ranks) and sighting.weight <= Weight.DEATH
         if (is_peer or is_own_failure) and not speakers <= heard:

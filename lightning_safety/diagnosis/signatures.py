@@ -59,6 +59,7 @@ PHRASES: dict[tuple[str, Weight], list[str]] = {
         "line # # Killed",
         "\nKilled\n",
         "]Killed\n",
+        ": Killed\n",
     ],
     ("shared_memory", ROOT): [
         "insufficient shared memory",

@@ -49,7 +49,7 @@ def _collect(paths: Sequence[Path], remark: Callable[[str], None]) -> tuple[list
             raise FileNotFoundError(errno.ENOENT, "No such file or folder", str(path))
         files += _walk(path, remark) if path != STANDARD_INPUT and path.is_dir() else [path]
     runs: dict[Path, list[Path]] = {}
-    logs = []
+    logs: list[Path] = []
     for path in dict.fromkeys(files):
         (runs.setdefault(path.parent, []) if records.NAME.fullmatch(path.name) else logs).append(path)
     return logs, list(runs.values())
@@ -81,7 +81,7 @@ def _blocks(path: Path, remark: Callable[[str], None]) -> Iterator[bytes]:
     size = 0
     with nullcontext(sys.stdin.buffer) if path == STANDARD_INPUT else opener(path, "rb") as file:
         try:
-            while block := file.read1(2**20):
+            while block := file.read(2**19):
                 _refuse_past_limit(size := size + len(block))  # a pipe or an archive shows its size only now
                 yield block
         except (EOFError, zlib.error) as error:

@@ -32,6 +32,7 @@ MANGLERS = {
     "bom": lambda log: b"\xef\xbb\xbf" + log,
     "utf-16": lambda log: log.decode().encode("utf-16"),
     "stray bytes": each_line(b"\x00\xff\xc3\x01"),
+    "no-break spaces": lambda log: log.replace(b" ", "\N{NO-BREAK SPACE}".encode()),
     "blank lines": lambda log: log.replace(b"\n", b"\n\n"),
     "slurm": each_line(b" 0: "),
     "torchrun": each_line(b"[default0]:"),
@@ -54,6 +55,13 @@ def test_the_launchers_summary_is_read_in_every_form(mangle):
     assert verdict(mangle((traceback(CLOSED, 0) + summary(9, -9)).encode())) == [("host_oom", [9])]
 
 
+@pytest.mark.parametrize("mangle", MANGLERS.values(), ids=MANGLERS)
+def test_every_error_that_names_its_cause_is_read_in_every_form(mangle):
+    errors = [(cause, sample) for cause, sample in SAMPLES if "Error: " in sample and cause != "exception"]
+    read = [[found for found, _ in verdict(mangle(f"{steps(1, 4)}{sample}\n".encode()))] for _, sample in errors]
+    assert read == [[cause] for cause, _ in errors]
+
+
 @pytest.mark.parametrize("label", [b" 3: ", b"[default3]:", b"[1,3]<stderr>:"])
 def test_a_launchers_label_is_the_rank_where_torch_gives_none(label):
     assert verdict(each_line(label)(traceback("KeyError: 'labels'").encode())) == [("exception", [3])]
@@ -70,6 +78,14 @@ def test_an_error_across_the_seam_of_two_blocks_is_read_whole(seam, shift):
 def test_a_flood_of_caught_errors_does_not_hide_the_last_one():
     log = "WARNING ValueError: bad row\n" * (MATCHES_READ + 500) + traceback("KeyError: 'labels'", 1)
     assert verdict(log) == [("exception", [1])]
+
+
+@pytest.mark.timeout(60)
+@pytest.mark.parametrize("unit", ["[ ]", "(1)", "[", "if ", "a.", " "])
+def test_no_run_of_characters_makes_the_search_explode(unit):
+    assert (
+        verdict(f"{unit * 90} x KeyError: 1 loss{unit * 90}\n" * 20 + traceback(out_of_memory(), 1))[0][0] == "gpu_oom"
+    )
 
 
 def test_no_control_code_of_a_log_is_printed():
