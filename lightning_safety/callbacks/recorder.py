@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 
 START_UP = "start-up"
 GIB = 2**30
+BEAT = 1.0  # seconds between a rank's writes
 _GLANCE = 0.1  # seconds between looks at the neighbouring ranks; a launcher may kill the witnesses soon after
 
 
@@ -39,8 +40,9 @@ class Recorder:
 
     def __init__(self, folder: Path, rank: int, world_size: int, device: torch.device) -> None:
         self.folder, self.device = folder, device
+        self.alarm = folder / "failed"  # one file to look for, in place of every rank's record
         self.record = Record(rank, world_size, socket.gethostname(), os.getpid(), psutil.Process().create_time())
-        self.record.interval = max(1.0, world_size / 64)  # the job as a whole writes at most 64 files a second
+        self.record.interval = BEAT * max(1, world_size / 64)  # a job of any size writes at most 64 files a beat
         self.position = (START_UP, time.monotonic())  # one tuple, so that the thread never sees half of a move
         self.batch: object = None
         self.on_beat: Callable[[], None] = lambda: None
@@ -123,6 +125,7 @@ class Recorder:
             if isinstance(error, RunStopped | Preempted):
                 self.record.stopped_for, self.record.blames = error.stop.cause, error.stop.ranks
         self.write()
+        self._raise_alarm()
         self._stop()
 
     def finish(self) -> None:
@@ -179,8 +182,14 @@ class Recorder:
                     self._neighbours[rank] = process
         for rank in [rank for rank, process in self._neighbours.items() if not records.is_alive(process)]:
             del self._neighbours[rank]
-            self.record.saw_die = self.record.saw_die | {str(rank): time.time()}
-            self.write()
+            if (self.folder / f"rank{rank}.json").exists():  # or else it had finished
+                self.record.saw_die = self.record.saw_die | {str(rank): time.time()}
+                self.write()
+                self._raise_alarm()
+
+    def _raise_alarm(self) -> None:
+        with suppress(OSError):
+            self.alarm.touch()
 
 
 def _chain(error: BaseException) -> list[BaseException]:

@@ -5,6 +5,7 @@ import platform
 import secrets
 import sys
 from contextlib import suppress
+from dataclasses import is_dataclass
 from datetime import datetime, timezone
 from itertools import count
 from pathlib import Path
@@ -23,8 +24,6 @@ from lightning_safety.diagnosis.redaction import redact
 log = logging.getLogger(__name__)
 
 SAVING, FINISHING = "a checkpoint's save", "the end of training"
-_OPTIONS = ("tensor_parallel_size", "context_parallel_size", "replicate_size", "sequence_parallel")
-_OPTIONS += ("activation_checkpointing", "cpu_offload", "fused_loss", "compile")
 
 # Kept here and not on the callbacks, which may be pickled or copied at any time.
 _recorders: WeakKeyDictionary[Trainer, Recorder] = WeakKeyDictionary()
@@ -97,7 +96,7 @@ class RecordingCallback(Callback):
     def on_train_epoch_end(self, trainer: Trainer, *_: Any) -> None:
         self._enter(trainer, "the end of an epoch")
 
-    def _start_evaluation(self, trainer: Trainer, *_: Any) -> None:
+    def _start_evaluation(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._enter(trainer, "the start of an evaluation")
 
     def _start_batch(self, trainer: Trainer, pl_module: LightningModule, batch: Any, *_: Any, **__: Any) -> None:
@@ -106,7 +105,7 @@ class RecordingCallback(Callback):
     def _end_batch(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         self._enter(trainer, "the wait for an evaluation batch")
 
-    def _end_evaluation(self, trainer: Trainer, *_: Any) -> None:
+    def _end_evaluation(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._enter(trainer, "the end of an evaluation")
 
     on_validation_start = on_test_start = on_predict_start = _start_evaluation
@@ -148,9 +147,10 @@ def _run_name(trainer: Trainer) -> str:
 
 
 def _layout(trainer: Trainer) -> dict[str, str | int]:
-    options = getattr(trainer.precision_plugin, "options", None)
+    options = getattr(trainer.precision_plugin, "options", None)  # our strategy's
     layout = {"strategy": type(trainer.strategy).__name__, "precision": trainer.precision, "nodes": trainer.num_nodes}
-    return layout | {name: getattr(options, name) for name in _OPTIONS if hasattr(options, name)}
+    layout |= vars(options) if is_dataclass(options) else {}
+    return {name: value for name, value in layout.items() if isinstance(value, str | int)}
 
 
 def _versions() -> dict[str, str]:

@@ -68,7 +68,6 @@ class _Watch:
         self.durations: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=100))
         self.launcher = os.getppid() if dist.is_torchelastic_launched() else None
         self.noticed: tuple[str, float] | None = None  # the position at which a stall was first seen
-        self.looked_for_peers = time.monotonic()
 
     def learn(self, phase: str, seconds: float) -> None:
         self.durations[phase].append(seconds)
@@ -88,7 +87,7 @@ class _Watch:
             self.recorder.write()
             _say(f"Watchdog: rank {self.record.rank} is moving again.")
         needs_others = phase not in (SAVING, FINISHING)
-        if idle > (ABANDONED if needs_others else UNFAMILIAR_STALL) and self._is_time_to_look():
+        if idle > (ABANDONED if needs_others else UNFAMILIAR_STALL):
             self._exit_if_abandoned()
         if idle > (timeout or self._usual_limit(phase)) and not self.record.stall:
             if position == self.noticed:
@@ -103,12 +102,9 @@ class _Watch:
         durations = list(self.durations.get(phase, ()))[1:]
         return max(SHORTEST_STALL, SLOWNESS * max(durations)) if durations else UNFAMILIAR_STALL
 
-    def _is_time_to_look(self) -> bool:
-        if is_time := time.monotonic() - self.looked_for_peers > 5 * self.record.interval:
-            self.looked_for_peers = time.monotonic()
-        return is_time
-
     def _exit_if_abandoned(self) -> None:
+        if not os.access(self.recorder.alarm, os.F_OK):
+            return
         everyone = read_run(self.recorder.folder)
         witnessed = {rank for record in everyone for rank in record.saw_die}
         if gone := [record.rank for record in everyone if record.errors or str(record.rank) in witnessed]:
@@ -120,13 +116,13 @@ class _Watch:
         if is_fatal:
             self._exit_if_abandoned()
         everyone = read_run(self.recorder.folder) or [self.record]
-        behind = next((record.blames for record in everyone if record.stall), None)
-        is_first = behind is None
-        self.record.blames = find_behind(everyone) if behind is None else behind
+        # Ranks that have reported may have exited since, and would look frozen.
+        self.record.blames = next((record.blames for record in everyone if record.stall), find_behind(everyone))
         self.record.stall = {"seconds": idle, "time": time.time()}
         self.recorder.write()
         self.recorder.dump_stacks()
-        if is_first:
+        noticed = [record.stall["time"] for record in read_run(self.recorder.folder) if record.stall]
+        if all(self.record.stall["time"] <= other for other in noticed):
             _say(self._describe(everyone))
         if is_fatal:
             time.sleep(2 * self.record.interval)  # the others dump their stacks before they see a connection close

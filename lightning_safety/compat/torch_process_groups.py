@@ -14,7 +14,7 @@ def collectives_begun() -> dict[str, int]:
             continue
         with suppress(RuntimeError):  # a backend that keeps no count, or a group that is being destroyed
             # Disjoint groups that were made together may share a name.
-            counts[f"{group.group_name}@{min(members)}"] = group._get_sequence_number_for_group()
+            counts[f"{group.group_name}@{min(members)}"] = group._get_sequence_number_for_group()  # type: ignore[attr-defined]
     return counts
 
 

@@ -21,7 +21,7 @@ def stall():
 
 
 def pause():
-    time.sleep(4)
+    time.sleep(3)
 
 
 def kill():

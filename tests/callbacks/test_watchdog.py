@@ -4,7 +4,7 @@ from datetime import timedelta
 
 import pytest
 
-from lightning_safety.callbacks import watchdog
+from lightning_safety.callbacks import recorder, watchdog
 from lightning_safety.callbacks.watchdog import Watchdog
 from lightning_safety.diagnosis.records import read_run
 from tests.callbacks import planted
@@ -13,6 +13,13 @@ from tests.diagnosis import logs
 from tests.support import ranks
 
 TIMEOUT = 15 if ranks.ON_GPU else 3  # NCCL connects during the first step
+
+
+def fit_with(limits, *args, **kwargs):
+    """Fit with the module's limits shortened, so that the tests wait less."""
+    recorder.BEAT = 0.3
+    vars(watchdog).update(limits)
+    fit(*args, **kwargs)
 
 
 @pytest.mark.parametrize(
@@ -24,7 +31,9 @@ TIMEOUT = 15 if ranks.ON_GPU else 3  # NCCL connects during the first step
     ],
 )
 def test_a_stall_ends_every_rank_and_names_the_one_behind(strategy, place, phase, tmp_path):
-    outcomes = ranks.launch(3, fit, tmp_path, [Watchdog(TIMEOUT)], planted.stall, place, strategy=strategy, timeout=60)
+    outcomes = ranks.launch(
+        3, fit_with, {}, tmp_path, [Watchdog(TIMEOUT)], planted.stall, place, strategy=strategy, timeout=60
+    )
     assert all(outcome.exitcode for outcome in outcomes)
     assert verdict(tmp_path) == [("hang", [1])]
     assert f"rank 1 was at step 2, in {phase}" in evidence(tmp_path)
@@ -36,19 +45,14 @@ def test_a_stall_ends_every_rank_and_names_the_one_behind(strategy, place, phase
 
 def test_a_stopped_process_is_named_and_ended_by_its_peers(tmp_path):
     callbacks = [Watchdog(timedelta(seconds=TIMEOUT))]
-    outcomes = ranks.launch(2, fit, tmp_path, callbacks, planted.stop, strategy="ddp", timeout=60)
+    outcomes = ranks.launch(2, fit_with, {}, tmp_path, callbacks, planted.stop, strategy="ddp", timeout=60)
     assert all(outcome.exitcode for outcome in outcomes)
     assert verdict(tmp_path) == [("hang", [1])]
 
 
-def fit_with(limits, *args, **kwargs):
-    vars(watchdog).update(limits)
-    fit(*args, **kwargs)
-
-
 def test_a_rank_that_holds_the_gil_still_ends(tmp_path):
     arguments = (tmp_path, [Watchdog(1.5)], planted.hold_the_gil)
-    (outcome,) = ranks.launch(1, fit_with, {"FROZEN_BEATS": 2}, *arguments, at=0, accelerator="cpu", timeout=60)
+    (outcome,) = ranks.launch(1, fit_with, {}, *arguments, at=0, accelerator="cpu", timeout=60)
     assert outcome.exitcode == 1
     assert verdict(tmp_path) == [("hang", [0])]
     assert "in hold_the_gil" in evidence(tmp_path)
