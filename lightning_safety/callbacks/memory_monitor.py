@@ -36,6 +36,8 @@ LAST_SHARE, NEAR_STEPS = 0.02, 1000
 # A leak is named once it has lasted this long. One that this run would survive is named if a long run would not.
 PROOF_STEPS = 32
 LONG_RUN_STEPS, NOTABLE_RATE = 100_000, MIB
+# In steps: between readings of a limit that is far off, and between searches for limits, which a running job may get.
+ROOMY_INTERVAL, SEARCH_INTERVAL = 4, 16
 
 REMEDY = (
     "Look for a list that keeps batches, outputs or losses (keep loss.item(), not the tensor), for metrics that are "
@@ -133,14 +135,14 @@ class MemoryMonitor(Monitor):
             self._peaks = {}
         self._footprint, self._own_trend, self._pool_trend = host_memory.Footprint(), Trend(), Trend()
         self._host, self._pool_name = socket.gethostname(), ""
-        self._cgroups: list[host_memory.Cgroup] | None = None
+        self._pool: host_memory.Pool | None = None
         self._worst: Node | None = None
         self._warned: set[str] = set()
         self._retries: list[float] = []
 
     @override
     def _report(self, step: Step) -> Report:
-        report = self._host_report(look_again=step.is_logged) | {"steps_left": lightning_steps.steps_left(step.trainer)}
+        report = self._host_report(step) | {"steps_left": lightning_steps.steps_left(step.trainer)}
         device = step.trainer.strategy.root_device
         if device.type == "cuda" and (step.is_logged or step.is_final):
             pinned = pinned_bytes()
@@ -184,11 +186,11 @@ class MemoryMonitor(Monitor):
             parts.append(f"host memory growing by {node.growth.rate / MIB:.1f} MiB a step")
         return f"Memory: {', '.join(parts)}" if parts else None
 
-    def _host_report(self, look_again: bool) -> Report:
+    def _host_report(self, step: Step) -> Report:
         self._own_trend.add(self._footprint.read())
         own, pooled = self._own_trend.growth() or Growth(UNKNOWN), None
         used = limit = recent_peak = UNKNOWN
-        if (pool := self._read_pool(look_again)) is not None:
+        if (pool := self._read_pool(step)) is not None:
             if pool.name != self._pool_name:
                 self._pool_name, self._pool_trend = pool.name, Trend()
             self._pool_trend.add(pool.used)
@@ -203,15 +205,18 @@ class MemoryMonitor(Monitor):
             **{f"pool_{name}": value for name, value in vars(pooled or Growth(UNKNOWN)).items()},
         }
 
-    def _read_pool(self, look_again: bool) -> host_memory.Pool | None:
+    def _read_pool(self, step: Step) -> host_memory.Pool | None:
+        has_room = self._pool is not None and self._pool.headroom > self._pool.limit / 2
+        if has_room and not step.is_logged and step.number % ROOMY_INTERVAL:
+            return self._pool
         try:
-            if self._cgroups is None or look_again:  # a running job can be given a limit
+            if self._pool is None or step.number % SEARCH_INTERVAL == 0:
                 self._cgroups = host_memory.limiting_cgroups()
-            return host_memory.tightest_pool(self._cgroups)
+            self._pool = host_memory.tightest_pool(self._cgroups)
         except UNREADABLE as error:
             self._explain("a node's use and limit", f"the cgroup cannot be read ({error!r}).")
-            self._cgroups = None
-            return None
+            self._pool = None
+        return self._pool
 
     def _act_on_growth(self, step: Step, node: Node, steps_left: float) -> None:
         to_limit = node.steps_to_limit

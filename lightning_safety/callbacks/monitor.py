@@ -11,8 +11,10 @@ from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.utilities import rank_zero_info
 from typing_extensions import override
 
+from lightning_safety.callbacks.last_checkpoint import lasting_keepers, stand_in_keeper
 from lightning_safety.callbacks.stopping import Stop, stop_together
 from lightning_safety.compat import lightning_steps
+from lightning_safety.compat.lightning_signals import widen_search_for_last
 from lightning_safety.control.channel import Channel
 
 Report = dict[str, float]
@@ -58,6 +60,10 @@ class Monitor(Callback):
         return None
 
     @override
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        lasting_keepers(trainer)  # while they can be told from the others
+
+    @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         first = _monitors(trainer)[0]
         self._channel = Channel(lightning_steps.collective_timeout(trainer)) if self is first else first._channel
@@ -69,12 +75,13 @@ class Monitor(Callback):
     ) -> None:
         if self is not _monitors(trainer)[-1] or lightning_steps.is_accumulating(trainer):
             return
-        number, interval = lightning_steps.logger_step(trainer), trainer.log_every_n_steps
+        number, interval = lightning_steps.logger_step(trainer), trainer.log_every_n_steps  # type: ignore[attr-defined]
         step = Step(trainer, number, is_logged=interval > 0 and (number + 1) % interval == 0)
         self._confer(step)
         if step.stop is not None:
             # The step is whole only when everyone has seen it end: a later hook may keep an average of the weights.
-            for callback in trainer.callbacks[trainer.callbacks.index(self) + 1 :]:
+            callbacks = _callbacks(trainer)
+            for callback in callbacks[callbacks.index(self) + 1 :]:
                 if not isinstance(callback, Checkpoint):
                     callback.on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
             pl_module.on_train_batch_end(outputs, batch, batch_idx)
@@ -144,8 +151,12 @@ def require_flag(name: str, value: object) -> None:
         raise ValueError(f"{name} must be True or False, not {value!r}.")
 
 
+def _callbacks(trainer: Trainer) -> list[Callback]:
+    return trainer.callbacks  # type: ignore[attr-defined]
+
+
 def _monitors(trainer: Trainer) -> list[Monitor]:
-    return [callback for callback in trainer.callbacks if isinstance(callback, Monitor)]
+    return [callback for callback in _callbacks(trainer) if isinstance(callback, Monitor)]
 
 
 def _log(step: Step) -> None:
@@ -158,3 +169,6 @@ def _log(step: Step) -> None:
     values = torch.tensor(list(metrics.values()), dtype=torch.float64, device="cpu").unbind()
     step.trainer.callback_metrics.update(zip(metrics, values, strict=True))
     step.trainer.logged_metrics.update(zip(metrics, values, strict=True))
+
+
+widen_search_for_last(lambda trainer: stand_in_keeper(trainer) if _monitors(trainer) else None)

@@ -1,17 +1,15 @@
 """Ending a run on all ranks together, with a checkpoint that ``ckpt_path="last"`` finds and a status other than 0."""
 
-import itertools
 import logging
 import os
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
+from lightning_safety.callbacks.last_checkpoint import save_last
 from lightning_safety.compat.lightning_signals import next_requeue_path
 
 log = logging.getLogger(__name__)
@@ -48,7 +46,7 @@ def stop_together(trainer: Trainer, stop: Stop) -> None:
         if trainer.is_global_zero:  # said first, since the save may be what is killed
             log.warning("%s Saving a checkpoint.", message)
         trainer.should_stop = True  # so that the save is finished, and not left to the background
-        path = _save_last(trainer)
+        path = save_last(trainer)
         message += f" The checkpoint is {path}; resume with trainer.fit(..., ckpt_path={path!r})."
         if stop.requeue:
             _requeue(trainer, path)
@@ -59,24 +57,6 @@ def stop_together(trainer: Trainer, stop: Stop) -> None:
     # Launchers kill all ranks when one has ended, so none ends before rank 0 is done.
     trainer.strategy.barrier()
     raise error
-
-
-def _save_last(trainer: Trainer) -> str:
-    """Save as the run's ``ModelCheckpoint`` would save its last checkpoint, since that is where Lightning looks."""
-    keepers = [callback for callback in trainer.checkpoint_callbacks if isinstance(callback, ModelCheckpoint)]
-    keepers.sort(key=lambda keeper: not keeper.save_last)
-    keeper = keepers[0] if keepers else ModelCheckpoint(f"{trainer.default_root_dir}/checkpoints")
-    counters = {"epoch": torch.tensor(trainer.current_epoch), "step": torch.tensor(trainer.global_step)}
-    # Neither another run's checkpoint is overwritten, nor one that "last" is only a link to.
-    replaceable = keeper.last_model_path if keeper.save_last != "link" else None
-    for version in itertools.chain([None], itertools.count(keeper.STARTING_VERSION)):
-        path = keeper.format_checkpoint_name(trainer.callback_metrics | counters, keeper.CHECKPOINT_NAME_LAST, version)
-        if path == replaceable or not keeper.file_exists(path, trainer):
-            break
-    if replaceable is not None:
-        keeper.last_model_path = path
-    trainer.save_checkpoint(path, weights_only=False)
-    return path
 
 
 def _requeue(trainer: Trainer, checkpoint: str) -> None:

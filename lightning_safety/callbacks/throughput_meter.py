@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -26,22 +25,9 @@ from lightning_safety.measure import peaks
 from lightning_safety.measure.flops import FlopModel, flop_model
 from lightning_safety.measure.timing import latest_rank
 from lightning_safety.measure.tokens import count_samples, find_rows
+from lightning_safety.measure.work import Batch, Tally, Work
 
-
-@dataclass(frozen=True)
-class Work:
-    """What some batches held. ``places`` are tokens and padding together. Counts stay on the device until read."""
-
-    samples: Any = 0
-    tokens: Any = 0
-    places: Any = 0
-    flops: Any = 0
-
-    def __add__(self, other: "Work") -> "Work":
-        return Work(*(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True)))
-
-    def read(self) -> dict[str, float]:
-        return {name: float(value) for name, value in vars(self).items()}
+UNSEEN = Batch(None, [])
 
 
 class ThroughputMeter(Monitor):
@@ -98,7 +84,7 @@ class ThroughputMeter(Monitor):
         # The ranks have not added up the batches since the last logged step. All of them are here, unlike in
         # ``state_dict``, which anyone may call.
         if self._channel is not None:
-            own = self._uncounted.read()
+            own = vars(self._take_uncounted())
             ranks = self._channel.exchange(list(own.values()))
             self._add_to_totals([dict(zip(own, values, strict=True)) for values in ranks])
             checkpoint["callbacks"][self.state_key] = self.state_dict()
@@ -109,7 +95,8 @@ class ThroughputMeter(Monitor):
             self._totals = dict.fromkeys(self._totals, 0.0)
         self._timer = StepTimer(trainer, self._until_the_end)
         self._until_the_end.callback(delattr, self, "_timer")
-        self._batch = self._uncounted = self._timed = self._all_timed = Work()
+        self._batch, self._warm_up, self._tally = UNSEEN, Tally(), Tally()
+        self._timed = self._all_timed = Work()
         self._all_steps, self._all_seconds, self._all_waiting = 0, 0.0, 0.0
         self._devices = trainer.world_size
         sampling = getattr(trainer.strategy, "distributed_sampler_kwargs", None) or {}
@@ -128,17 +115,16 @@ class ThroughputMeter(Monitor):
     @override
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         self._timer.batch_arrived()
-        # Counted now, since a step may take its batch apart.
-        self._batch = self._count(batch) if self._sees_batches else Work(UNKNOWN, UNKNOWN, UNKNOWN, UNKNOWN)
+        # Noted now, since a step may take its batch apart.
+        self._batch = self._note(batch) if self._sees_batches else UNSEEN
 
     @override
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        self._uncounted += self._batch
-        if self._timer.is_warm:
-            self._timed += self._batch
-        self._batch = Work()
+        if batch is not None or not self._sees_batches:  # a loader's None is passed over, with no start
+            (self._tally if self._timer.is_warm else self._warm_up).add(self._batch)
+        self._batch = UNSEEN
         self._timer.batch_ended(is_step=not lightning_steps.is_accumulating(trainer))
         super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
 
@@ -146,8 +132,9 @@ class ThroughputMeter(Monitor):
     def _report(self, step: Step) -> Report:
         if not (step.is_logged or step.is_final):
             return {}
-        timed, self._timed = self._timed.read(), Work()
-        return self._timer.take() | self._uncounted.read() | {f"timed_{name}": value for name, value in timed.items()}
+        uncounted = self._take_uncounted()
+        timed, self._timed = self._timed, Work()
+        return self._timer.take() | vars(uncounted) | {f"timed_{name}": value for name, value in vars(timed).items()}
 
     @override
     def _review(self, step: Step, reports: list[Report]) -> None:
@@ -189,7 +176,8 @@ class ThroughputMeter(Monitor):
         return f"Throughput: {', '.join(parts)}" if parts else None
 
     def _rates(self, work: Work, steps: int, seconds: float, waiting: float) -> dict[str, float]:
-        tflops = work.flops / seconds / self._devices / 1e12
+        flops = work.flops if self.flops_per_token is None else work.tokens * self.flops_per_token
+        tflops = flops / seconds / self._devices / 1e12
         return {
             "tokens_per_sec": work.tokens / seconds,
             "tokens_per_sec_per_device": work.tokens / seconds / self._devices,
@@ -206,26 +194,21 @@ class ThroughputMeter(Monitor):
 
     def _add_to_totals(self, reports: list[Report]) -> None:
         self._totals = {name: total + self._over_job(reports, name) for name, total in self._totals.items()}
-        self._uncounted = Work()
         if math.isnan(self._totals["tokens"]):
             self._explain("tokens", "a batch had no input_ids. If it has tokens, pass count_tokens=.")
         if math.isnan(self._totals["samples"]):
             self._explain("samples", "a batch had no tensor whose rows could be counted.")
 
-    def _count(self, batch: Any) -> Work:
-        samples, found = count_samples(batch), find_rows(batch, self._pad_token_id)
-        places = sum(rows.real.numel() for rows in found) if found else UNKNOWN
-        if self.count_tokens is not None:
-            tokens = self._ask(self.count_tokens, batch)
-        else:
-            tokens = sum(rows.real.sum() for rows in found) if found else UNKNOWN
-        if self.flops_per_token is not None:
-            flops = tokens * float(self.flops_per_token)
-        elif self._flops is not None and found:
-            flops = sum(self._flops.of(rows) for rows in found)
-        else:
-            flops = UNKNOWN
-        return Work(UNKNOWN if samples is None else samples, tokens, places, flops)
+    def _take_uncounted(self) -> Work:
+        """This rank's work that is not in the totals yet."""
+        timed = self._tally.take()
+        self._timed += timed
+        return self._warm_up.take() + timed
+
+    def _note(self, batch: Any) -> Batch:
+        given = None if self.count_tokens is None else self._ask(self.count_tokens, batch)
+        flops_of = None if self._flops is None else self._flops.of
+        return Batch(count_samples(batch), find_rows(batch, self._pad_token_id), given, flops_of)
 
     def _ask(self, count_tokens: Callable[[Any], int | Tensor], batch: Any) -> Any:
         try:

@@ -1,8 +1,10 @@
-"""Lightning's signal handlers, and its convention for resuming a requeued SLURM job."""
+"""Lightning's signal handlers, and how it finds the checkpoint of a run that a signal has stopped."""
 
+from collections.abc import Callable
 from typing import Any
 
-from lightning.pytorch import Trainer
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
 
 
 def handler_registration(trainer: Trainer) -> tuple[Any, str]:
@@ -21,3 +23,23 @@ def next_requeue_path(trainer: Trainer) -> str:
 def cluster_environment(trainer: Trainer) -> Any:
     """The strategy of a single device has none, though Lightning requeues its job all the same."""
     return trainer._accelerator_connector.cluster_environment
+
+
+def widen_search_for_last(extra_keeper: Callable[[Trainer], Callback | None]) -> None:
+    """Have ``ckpt_path="last"`` also look in the folder of the ``ModelCheckpoint`` that ``extra_keeper`` gives, if any.
+
+    This is done to the class, since the path is resolved before any hook of a callback.
+    """
+    stock: Any = _CheckpointConnector
+    parse = stock._parse_ckpt_path
+
+    def parse_widely(connector: Any, state_fn: Any, ckpt_path: Any, *args: Any, **kwargs: Any) -> Any:
+        trainer, callbacks = connector.trainer, connector.trainer.callbacks
+        if ckpt_path == "last" and (extra := extra_keeper(trainer)) is not None:
+            trainer.callbacks = [*callbacks, extra]
+        try:
+            return parse(connector, state_fn, ckpt_path, *args, **kwargs)
+        finally:
+            trainer.callbacks = callbacks
+
+    stock._parse_ckpt_path = parse_widely

@@ -46,16 +46,17 @@ def _fields(value: Any) -> Mapping | None:
 def _parts(value: Any) -> list:
     if (fields := _fields(value)) is not None:
         return list(fields.values())
-    return list(value) if isinstance(value, list | tuple) else []
+    if not isinstance(value, list | tuple) or (value and all(isinstance(part, int | float) for part in value[:4])):
+        return []
+    return list(value)
 
 
 def _records(value: Any) -> Iterator[Mapping]:
     if (fields := _fields(value)) is not None:
         yield fields
     for part in _parts(value):
-        if isinstance(part, Tensor | str | int | float):
-            continue
-        yield from _records(part)
+        if not isinstance(part, Tensor | str):
+            yield from _records(part)
 
 
 def _first_length(value: Any) -> int | None:

@@ -176,7 +176,7 @@ def resume(layout, folder):
     return [(trainer.logger.steps[5], trainer.callbacks[2].state_dict()) for trainer in (whole, resumed)]
 
 
-@pytest.mark.parametrize("layout", ["ddp", "model_parallel_dp"])
+@pytest.mark.parametrize("layout", ["ddp", "model_parallel_dp", "safe_tp"])
 def test_a_resume_between_logged_steps_keeps_the_totals_and_the_history(layout, tmp_path):
     (whole, whole_state), (resumed, resumed_state) = monitored.on_ranks(layout, resume, tmp_path)[0]
     assert resumed["throughput/samples"] == 24

@@ -7,6 +7,7 @@ import pytest
 import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from torch.utils.data import DataLoader
 
@@ -103,6 +104,21 @@ def test_later_callbacks_finish_the_step_and_no_model_checkpoint_is_needed(tmp_p
     with pytest.raises(SystemExit):
         trainer.fit(Signalled(0))
     assert torch.load(tmp_path / "checkpoints" / "last.ckpt")["callbacks"]["Counting"] == {"ended": 3}
+
+
+@pytest.mark.parametrize(("layout", "keeps"), [("one_device", True), ("one_device", False), ("safe_dp", True)])
+def test_last_is_found_though_each_run_has_a_new_log_folder(layout, keeps, tmp_path):
+    size = monitored.LAYOUTS[layout][0]
+    assert ranks.launch(size, train_with_defaults, layout, tmp_path, keeps, 0)[0].exitcode == 143
+    assert ranks.run(size, train_with_defaults, layout, tmp_path, keeps, None)[0] == [3, 4, 5, 6, 7]
+
+
+def train_with_defaults(layout, folder, keeps, signalled_rank):
+    module, options = Signalled(signalled_rank), {"enable_checkpointing": keeps, "default_root_dir": folder}
+    module.before_step = lambda module, _: steps.append(module.global_step)
+    steps, trainer = [], monitored.trainer(layout, [PreemptionCheckpoint()], logger=CSVLogger(folder), **options)
+    trainer.fit(module, ckpt_path="last")
+    return steps
 
 
 def test_an_earlier_handler_is_still_called_and_is_put_back(tmp_path):
