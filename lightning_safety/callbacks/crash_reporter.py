@@ -10,7 +10,6 @@ from lightning_safety.callbacks.recording import RecordingCallback
 from lightning_safety.callbacks.stopping import Preempted, RunStopped
 from lightning_safety.diagnosis.postmortem import examine, read_errors
 from lightning_safety.diagnosis.ranking import rank_findings
-from lightning_safety.diagnosis.records import Record, read_run
 from lightning_safety.diagnosis.rendering import describe, printable
 from lightning_safety.diagnosis.sightings import Job, Weight
 
@@ -41,7 +40,7 @@ def _report(recorder: Recorder) -> str:
     if is_echo and mine.world_size > 1:
         time.sleep(0.5)  # a dying process closes its connections a moment before it is gone
     job = Job()
-    first = rank_findings(examine(_with_peers(mine, recorder), job), job)[0]
+    first = rank_findings(examine(recorder.everyone(), job), job)[0]
     where = f"  All ranks' records: lightning-safety diagnose {printable(str(recorder.folder))}"
     if first.ranks and mine.rank not in first.ranks:
         kind = "is only an echo" if is_echo else "came later"
@@ -51,8 +50,3 @@ def _report(recorder: Recorder) -> str:
     if first.ranks and mine.rank != min(first.ranks):
         return f"CrashReporter: rank {mine.rank} failed in the same way as rank {min(first.ranks)} ({first.cause})."
     return f"{describe(first, 'CrashReporter')}\n{where}"
-
-
-def _with_peers(mine: Record, recorder: Recorder) -> list[Record]:
-    """This rank's record comes from memory, since a full disk may be the very failure."""
-    return [mine, *(record for record in read_run(recorder.folder) if record.rank != mine.rank)]

@@ -35,7 +35,7 @@ _GLANCE = 0.1  # seconds between looks at the neighbouring ranks; a launcher may
 class Recorder:
     """Keeps a rank's record on disk current from a thread, so that it is there even if the rank gets no last word.
 
-    The training thread only notes where it is. Nothing here is collective, or calls into CUDA.
+    The training thread only notes where it is. Nothing here is collective, or waits for the device.
     """
 
     def __init__(self, folder: Path, rank: int, world_size: int, device: torch.device) -> None:
@@ -103,6 +103,13 @@ class Recorder:
             with suppress(OSError):
                 record.write(self.folder)
 
+    def everyone(self) -> list[Record]:
+        """All ranks' records. This rank's comes from memory, since a full disk may be the very failure."""
+        mine = self.record
+        # After torchrun's restart, the folder may hold records from before it until every rank has begun again.
+        current = [record for record in records.read_run(self.folder) if record.time > mine.process_started]
+        return sorted([mine, *(record for record in current if record.rank != mine.rank)], key=lambda r: r.rank)
+
     def dump_stacks(self) -> None:
         """Add every thread's stack to the trail."""
         faulthandler.dump_traceback(self._trail)
@@ -147,8 +154,7 @@ class Recorder:
         with self._lock:
             self._stopped.set()
         self._thread.join()
-        if self._will_exit:
-            faulthandler.cancel_dump_traceback_later()
+        self._cancel_exit()
         if self._catches_signals:
             faulthandler.disable()
         os.close(self._trail)
@@ -166,12 +172,19 @@ class Recorder:
 
     def _run(self) -> None:
         next_beat = time.monotonic() + self.record.interval
-        while not self._stopped.wait(_GLANCE):
-            self._glance_at_neighbours()
-            if time.monotonic() >= next_beat:
-                next_beat = time.monotonic() + self.record.interval
-                self.write()
-                self.on_beat()
+        try:
+            while not self._stopped.wait(_GLANCE):
+                self._glance_at_neighbours()
+                if time.monotonic() >= next_beat:
+                    next_beat = time.monotonic() + self.record.interval
+                    self.write()
+                    self.on_beat()
+        finally:
+            self._cancel_exit()  # without this thread, a healthy run would look frozen
+
+    def _cancel_exit(self) -> None:
+        if self._will_exit:
+            faulthandler.cancel_dump_traceback_later()
 
     def _glance_at_neighbours(self) -> None:
         """Launchers kill the survivors as silently as the first rank died. Only a witness can tell them apart."""

@@ -1,6 +1,7 @@
 """The hooks that tell a rank's recorder where it is."""
 
 import logging
+import os
 import platform
 import secrets
 import sys
@@ -142,7 +143,8 @@ def _run_name(trainer: Trainer) -> str:
     name = f"{datetime.now(timezone.utc):%Y%m%d-%H%M%S.%f}-{secrets.token_hex(2)}"
     if trainer.world_size > 1:
         with suppress(RuntimeError):  # the store's host may be the rank that failed
-            name = first_proposal(f"lightning_safety/run/{next(_distributed_runs)}", name)
+            attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)  # torchrun's store outlives its workers
+            name = first_proposal(f"lightning_safety/{attempt}/{next(_distributed_runs)}", name)
     return name
 
 

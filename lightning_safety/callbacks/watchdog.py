@@ -18,7 +18,7 @@ from lightning_safety.callbacks.recorder import START_UP, Recorder
 from lightning_safety.callbacks.recording import FINISHING, SAVING, RecordingCallback, recorder_of
 from lightning_safety.diagnosis.postmortem import examine, find_behind, stall
 from lightning_safety.diagnosis.ranking import rank_findings
-from lightning_safety.diagnosis.records import Record, read_run
+from lightning_safety.diagnosis.records import Record
 from lightning_safety.diagnosis.rendering import describe, printable, rank_ranges
 from lightning_safety.diagnosis.sightings import Job
 
@@ -105,7 +105,7 @@ class _Watch:
     def _exit_if_abandoned(self) -> None:
         if not os.access(self.recorder.alarm, os.F_OK):
             return
-        everyone = read_run(self.recorder.folder)
+        everyone = self.recorder.everyone()
         witnessed = {rank for record in everyone for rank in record.saw_die}
         if gone := [record.rank for record in everyone if record.errors or str(record.rank) in witnessed]:
             job = Job()
@@ -115,13 +115,13 @@ class _Watch:
     def _report(self, idle: float, is_fatal: bool) -> None:
         if is_fatal:
             self._exit_if_abandoned()
-        everyone = read_run(self.recorder.folder) or [self.record]
+        everyone = self.recorder.everyone()
         # Ranks that have reported may have exited since, and would look frozen.
         self.record.blames = next((record.blames for record in everyone if record.stall), find_behind(everyone))
         self.record.stall = {"seconds": idle, "time": time.time()}
         self.recorder.write()
         self.recorder.dump_stacks()
-        noticed = [record.stall["time"] for record in read_run(self.recorder.folder) if record.stall]
+        noticed = [record.stall["time"] for record in self.recorder.everyone() if record.stall]
         if all(self.record.stall["time"] <= other for other in noticed):
             _say(self._describe(everyone))
         if is_fatal:
@@ -139,7 +139,7 @@ class _Watch:
 
     def _kill_frozen(self) -> None:
         """A stopped process cannot end itself."""
-        for record in read_run(self.recorder.folder):
+        for record in self.recorder.everyone():
             with suppress(psutil.Error):
                 if (process := record.process()) and process.status() == psutil.STATUS_STOPPED:
                     process.kill()

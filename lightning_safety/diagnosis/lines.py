@@ -61,8 +61,7 @@ class Line:
     def quote(self) -> str:
         lead = self.lead
         if lead.startswith((b'File "', b"Traceback")) or len(lead) >= 300:  # the line's true start is lost
-            names = list(re.finditer(rb"[\w.]*(?:Error|Exception): |\S*$", lead))
-            lead = lead[names[0].start() :]
+            lead = lead[next(re.finditer(rb"[\w.]*(?:Error|Exception): |\S*$", lead)).start() :]
         return " ".join((lead + self.rest).decode(errors="replace").split()).removeprefix("| ")
 
     @property
@@ -117,8 +116,8 @@ class Line:
         if not self._is_raised:
             return bool(_RECOVERY.search(self._tone + self.rest[:200]))
         header = self.text.rfind(TRACEBACK, max(0, self.start - REACH), self.start)
-        introduction = self.text[max(0, header - 300) : max(0, header)].splitlines()[-2:]
-        return b"Exception ignored" in b"".join(introduction) or b"Logging error" in b"".join(introduction)
+        introduction = b"".join(self.text[max(0, header - 300) : max(0, header)].splitlines()[-2:])
+        return b"Exception ignored" in introduction or b"Logging error" in introduction
 
     @cached_property
     def _starts_line(self) -> bool:

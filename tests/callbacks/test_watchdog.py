@@ -6,7 +6,7 @@ import pytest
 
 from lightning_safety.callbacks import recorder, watchdog
 from lightning_safety.callbacks.watchdog import Watchdog
-from lightning_safety.diagnosis.records import read_run
+from lightning_safety.diagnosis.records import Record, read_run
 from tests.callbacks import planted
 from tests.callbacks.planted import evidence, fit, verdict
 from tests.diagnosis import logs
@@ -80,6 +80,20 @@ def test_a_rank_does_not_wait_for_a_dead_peer(tmp_path):
     outcomes = ranks.launch(2, fit_and_lose_rank_1, tmp_path, timeout=60)
     assert [outcome.exitcode for outcome in outcomes] == [1, -9]
     assert verdict(tmp_path) == [("killed", [1])]
+
+
+def fit_beside_a_stale_record(folder):
+    def leave_stale_record():
+        (run,) = folder.glob("crash_reports/*")
+        Record(1, 2, "another-host", 811, 0.0, time=100.0, errors=["KeyError: 'from before the restart'"]).write(run)
+        (run / "failed").touch()
+        time.sleep(1.5)
+
+    fit_with({"ABANDONED": 0.3}, folder, [Watchdog()], leave_stale_record, at=0)
+
+
+def test_a_failure_from_before_a_restart_does_not_end_the_run(tmp_path):
+    assert ranks.launch(1, fit_beside_a_stale_record, tmp_path)[0].exitcode == 0
 
 
 def launch_and_vanish(folder):
