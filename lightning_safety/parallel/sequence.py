@@ -94,8 +94,17 @@ def split_sequence(stack: Stack, cut: Cut, positioned: set[nn.Module]) -> None:
         length, stack.length = stack.length, None
         return output if length is None else with_main_output(output, cut.join(main_output(output), length))
 
+    def normalise_piece(inner: Forward, *args: Any, **kwargs: Any) -> Any:
+        """The last norm would otherwise keep several copies of the whole sequence for backward."""
+        if not running or len(args) != 1 or kwargs or args[0].shape[:-1] != running[-1] or stack.length is not None:
+            return inner(*args, **kwargs)
+        return cut.join(inner(cut.piece(args[0])), args[0].shape[1])
+
     for block in blocks:
         cut_inputs(block)
+    for child in stack.owner.children():
+        if type(child).__name__.endswith(("RMSNorm", "LayerNorm")):
+            around(child)(normalise_piece)
     blocks[-1].register_forward_hook(join)
 
     @around(stack.base)
