@@ -9,6 +9,7 @@ ATTENTION_OPERATORS = {
     getattr(torch.ops.aten, f"_scaled_dot_product_{kernel}").default
     for kernel in ("flash_attention", "flash_attention_for_cpu", "efficient_attention", "cudnn_attention")
 }
+_COUNT = "lightning_safety.count"
 _STEPS_AFTER_THE_MEAN = 4  # a model may still cast its cross-entropy, scale it and add an auxiliary loss
 
 
@@ -27,11 +28,20 @@ def scale_all(tensors: Sequence[Tensor], factor: Tensor) -> None:
         torch._foreach_mul_(list(tensors), factor.to(tensors[0].device))
 
 
+def note_count(mean: Tensor, count: Tensor) -> Tensor:
+    """Let ``cross_entropy_count`` find the count behind a mean that torch's cross-entropy did not take."""
+    if mean.grad_fn is not None:
+        mean.grad_fn.metadata[_COUNT] = count
+    return mean
+
+
 def cross_entropy_count(loss: Tensor) -> Tensor | None:
     """The number that torch's cross-entropy divided by on the way to ``loss``, if it was involved."""
     nodes = [loss.grad_fn]
     for _ in range(_STEPS_AFTER_THE_MEAN):
         for node in nodes:
+            if node is not None and _COUNT in node.metadata:
+                return node.metadata[_COUNT]
             if type(node).__name__.startswith("NllLoss") and node._saved_reduction == 1:  # type: ignore[union-attr]
                 return node._saved_total_weight  # type: ignore[union-attr]
         nodes = [earlier for node in nodes if node is not None for earlier, _ in node.next_functions]

@@ -6,9 +6,11 @@ from lightning_safety.control.mesh import Mesh
 from lightning_safety.parallel.attention_guard import guard_attention
 from lightning_safety.parallel.branches import attention_on_pieces, feed_branches
 from lightning_safety.parallel.cache import notice_cache_requests
+from lightning_safety.parallel.compile import Compiler, check_compiler
 from lightning_safety.parallel.context import split_attention
 from lightning_safety.parallel.dropout import separate_dropout
 from lightning_safety.parallel.layout import Split, describe, lay_out
+from lightning_safety.parallel.loss import fuse_loss, language_models
 from lightning_safety.parallel.options import Options
 from lightning_safety.parallel.recompute import recompute, take_over_from_model
 from lightning_safety.parallel.sequence import Cut, split_sequence
@@ -30,6 +32,9 @@ def parallelize(module: nn.Module, mesh: Mesh, options: Options, plan: Plan | No
     shared, whole = shared_parameters(module, stacks), unshardable(module)
     splits = lay_out(stacks, shared, options, plan)
     summary = describe(module, splits, mesh.topology, options)
+    fused = language_models(module) if options.fused_loss else []
+    if options.compile:
+        check_compiler(mesh)
 
     guard_attention()
     place_buffers(module, mesh)
@@ -41,6 +46,8 @@ def parallelize(module: nn.Module, mesh: Mesh, options: Options, plan: Plan | No
 
     for stack, split in splits.items():
         _transform(stack, split, shared | whole, mesh, options)
+    for model in fused:
+        fuse_loss(model, mesh, options)
     place(outside_blocks, mesh, options)
     root = Root(module)
     shard(root, mesh.all_ranks, whole, options)
@@ -50,12 +57,15 @@ def parallelize(module: nn.Module, mesh: Mesh, options: Options, plan: Plan | No
 def _transform(stack: Stack, split: Split, left_out: set[nn.Parameter], mesh: Mesh, options: Options) -> None:
     """Each step goes around the ones before it. Only one block at a time is whole on the device."""
     blocks, cut = list(stack.blocks.values()), Cut.of(mesh, options)
+    compiler = Compiler(stack, options) if options.compile else None
     if stack.model is not None:
         cast_hidden_states(blocks[0], options.compute_dtype)
         take_over_from_model(stack)
         notice_cache_requests(stack)
     for block in blocks:
         place((parameter for parameter in block.parameters() if parameter not in left_out), mesh, options)
+        if compiler:
+            compiler.compile(block)
         split_attention(block, split.plan, split.sequence, stack, cut, mesh)
         scattering = feed_branches(block, split.plan, stack, cut) if split.sequence else set()
         if split.plan:
@@ -64,6 +74,8 @@ def _transform(stack: Stack, split: Split, left_out: set[nn.Parameter], mesh: Me
         if split.plan or split.sequence:
             separate_dropout(block, split.plan, stack, cut, mesh)
         recompute(block, stack, options)
+        if compiler:
+            compiler.allow_breaks(block)
         shard(block, mesh.across_tensor if split.plan else mesh.all_ranks, left_out, options)
     if split.sequence:
         split_sequence(stack, cut, positioned=set(filter(attention_on_pieces, blocks)))

@@ -4,7 +4,6 @@ A model's own setting is honoured, but carried out here: always without re-entry
 gradients, and with the split of the sequence as it was in forward, however many other forwards have run since.
 """
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -18,8 +17,10 @@ from lightning_safety.parallel.options import Options
 from lightning_safety.parallel.structure import Stack
 from lightning_safety.parallel.wrapping import Forward, Signature, around
 
-# Only attention's results are kept. Those of matrix products are not safe to keep: fused kernels edit them in place.
-_KEEP_ATTENTION = partial(create_selective_checkpoint_contexts, list(ATTENTION_OPERATORS))
+
+def keep_attention() -> Any:
+    """Only attention's results are kept. Those of matrix products are not safe to: fused kernels edit them in place."""
+    return create_selective_checkpoint_contexts(list(ATTENTION_OPERATORS))
 
 
 def take_over_from_model(stack: Stack) -> None:
@@ -35,14 +36,19 @@ def model_asks(block: nn.Module, stack: Stack) -> bool:
     return stack.model is not None and getattr(switch, "gradient_checkpointing", False)
 
 
+def is_recomputed(block: nn.Module, stack: Stack, options: Options) -> bool:
+    """Whether the call of the block that is about to be made is checkpointed."""
+    wanted = options.activation_checkpointing or (block.training and model_asks(block, stack))
+    return bool(wanted) and torch.is_grad_enabled() and not stack.keeps_cache
+
+
 def recompute(block: nn.Module, stack: Stack, options: Options) -> None:
     signature = Signature(block)
-    contexts = _KEEP_ATTENTION if options.activation_checkpointing == "selective" else noop_context_fn
+    contexts = keep_attention if options.activation_checkpointing == "selective" else noop_context_fn
 
     @around(block)
     def forward(inner: Forward, *args: Any, **kwargs: Any) -> Any:
-        wanted = options.activation_checkpointing or (block.training and model_asks(block, stack))
-        if not wanted or not torch.is_grad_enabled() or stack.keeps_cache:
+        if stack.whole_graphs or not is_recomputed(block, stack, options):
             return inner(*args, **kwargs)
         args, kwargs = signature.map(without_cache, args, kwargs)
         length = stack.length

@@ -22,6 +22,7 @@ class Stack:
     base: Any = None  # the innermost Hugging Face model around them, if any
     model: Any = None  # the outermost
 
+    whole_graphs: bool = False  # each block is compiled as one graph, which does its own recomputation
     keeps_cache: bool = False  # the caller wants the key/value cache filled, as generation does
     length: int | None = None  # of the whole sequence, while each rank holds a piece of it
 

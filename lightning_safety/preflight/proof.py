@@ -18,6 +18,7 @@ from lightning_safety.compat.torch_precision import full_float32
 from lightning_safety.control.mesh import Mesh
 from lightning_safety.control.roll_call import Place, checksum
 from lightning_safety.control.seeds import seeded
+from lightning_safety.parallel.loss_logits import Unfusable
 from lightning_safety.parallel.options import Options
 from lightning_safety.parallel.parallelize import parallelize
 from lightning_safety.parallel.sequence import Cut
@@ -39,6 +40,7 @@ class Inexact(Exception):
 def prove(model: Any, plan: Plan, mesh: Mesh, options: Options) -> set[nn.Module]:
     """Returns the model's modules whose twins ran, and for which the proof therefore holds."""
     options = replace(options, precision="32-true", compile=False, cpu_offload=False, tensor_parallel_plan={})
+    options = replace(options, fused_loss=options.fused_loss and model.get_output_embeddings() is not None)
     with seeded(0, mesh.device), torch.inference_mode(False), full_float32(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         with _on_every_rank(Unproved, mesh):
@@ -109,6 +111,8 @@ def _on_every_rank(verdict: type[Exception], mesh: Mesh, twin: nn.Module | None 
     failure, cause = None, None
     try:
         yield
+    except Unfusable:  # no fault of the layout
+        raise
     except Exception as error:  # the model's code may raise anything
         cause, reason = error, " ".join(str(error).split())[:300].rstrip(".")
         failure = reason if type(error) is ValueError else f"{type(error).__name__}: {reason}"

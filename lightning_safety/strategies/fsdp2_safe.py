@@ -21,6 +21,7 @@ from typing_extensions import override
 
 from lightning_safety.compat.lightning_cli import cli_optimizer_follows
 from lightning_safety.compat.lightning_trainer import avoid_inference_mode
+from lightning_safety.parallel.loss import try_losses
 from lightning_safety.parallel.options import Options
 from lightning_safety.strategies.checkpointing import CheckpointingStrategy
 from lightning_safety.strategies.precision import ShardedPrecision
@@ -127,6 +128,8 @@ class FSDP2SafeStrategy(CheckpointingStrategy):
             self.synchronise_batch_norm(module)
             with cli_optimizer_follows(module), self._weights_to_follow(module):
                 prepared = prepare(module, self._mesh, options, self._verify)
+            if options.fused_loss:
+                try_losses(module, self._mesh)
             lines += prepared.session.summary + prepared.proofs
         self.announce_device(module)
         self.precision_plugin.attach(module, prepared.session)

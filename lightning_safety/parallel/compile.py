@@ -1,0 +1,109 @@
+"""``compile``: each block as one graph, with its collectives and its recomputation inside.
+
+The graph sits inside FSDP's hooks and tensor parallelism's local weights, so it sees plain tensors only, and the blocks
+of a stack share it. The first new length makes it general, after which no length compiles again.
+"""
+
+import warnings
+from collections.abc import Callable
+from types import CodeType, FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from lightning_safety.compat.torch_compile import GRAPH_BREAKS, block_settings
+from lightning_safety.control.channel import name_ranks
+from lightning_safety.control.mesh import Mesh
+from lightning_safety.parallel.cache import without_cache
+from lightning_safety.parallel.options import Options
+from lightning_safety.parallel.recompute import is_recomputed, keep_attention
+from lightning_safety.parallel.structure import Stack
+from lightning_safety.parallel.wrapping import Forward, Signature, around
+
+_copies: list[CodeType] = []  # kept for good: the compiler trips over code that has been freed
+
+
+def check_compiler(mesh: Mesh) -> None:
+    """Compile a trifle, and refuse on every rank if any cannot."""
+    cause = None
+    try:
+        if not _compiled(_is_compiled, fullgraph=False)(torch.zeros(2, device=mesh.device)).all():
+            cause = "torch.compile runs its function uncompiled, as under TORCH_COMPILE_DISABLE or suppress_errors"
+    except Exception as error:  # each missing tool fails in its own way
+        cause = _gist(error)
+    if failed := [rank for rank, (fails,) in enumerate(mesh.channel.exchange([cause is not None])) if fails]:
+        raise ValueError(
+            f"compile=True cannot work on {name_ranks(failed)}: {cause or 'see the error there'}. torch.compile needs "
+            "a C++ compiler, which CXX can name, and on a GPU Triton and a C compiler. Or train without compile."
+        )
+
+
+class Compiler:
+    """Compiles one stack. ``compile`` goes inside a block's other transforms, and ``allow_breaks`` around them."""
+
+    def __init__(self, stack: Stack, options: Options) -> None:
+        self._stack, self._options = stack, options
+        self._run = _compiled(_run, fullgraph=True)
+        stack.whole_graphs = True
+
+    def compile(self, block: nn.Module) -> None:
+        signature, stack, options = Signature(block), self._stack, self._options
+
+        @around(block)
+        def forward(inner: Forward, *args: Any, **kwargs: Any) -> Any:
+            if stack.keeps_cache:  # generation: a graph for each layer of the cache would not pay
+                return inner(*args, **kwargs)
+            args, kwargs = signature.map(without_cache, args, kwargs)
+            recomputed = stack.whole_graphs and is_recomputed(block, stack, options)
+            with block_settings():
+                return self._run(inner, recomputed and (options.activation_checkpointing or True), args, kwargs)
+
+    def allow_breaks(self, block: nn.Module) -> None:
+        @around(block)
+        def forward(inner: Forward, *args: Any, **kwargs: Any) -> Any:
+            try:
+                return inner(*args, **kwargs)
+            except (*GRAPH_BREAKS, _NotTraced) as error:
+                if not self._stack.whole_graphs:
+                    raise
+                cause = _gist(error)
+            warnings.warn(
+                f"compile=True cannot make one graph of {type(block).__name__.removeprefix('FSDP')}: {cause}. Only "
+                "the parts between its graph breaks are compiled, which is as exact but slower. "
+                "TORCH_LOGS=graph_breaks lists them.",
+                stacklevel=1,
+            )
+            self._run, self._stack.whole_graphs = _compiled(_run, fullgraph=False), False
+            return inner(*args, **kwargs)
+
+
+class _NotTraced(Exception):
+    pass
+
+
+def _run(forward: Forward, checkpointing: bool | str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call() -> Any:
+        return forward(*args, **kwargs)
+
+    if checkpointing and not torch.compiler.is_compiling():  # backward would redo it without its local weights
+        raise _NotTraced("torch.compile did not trace it, as happens inside a dispatch mode")
+    if checkpointing == "selective":
+        return checkpoint(call, use_reentrant=False, context_fn=keep_attention)
+    return checkpoint(call, use_reentrant=False) if checkpointing else call()
+
+
+def _is_compiled(zeros: Tensor) -> Tensor:
+    return zeros + int(torch.compiler.is_compiling())
+
+
+def _compiled(function: Callable[..., Any], fullgraph: bool) -> Callable[..., Any]:
+    """Compile a copy. The compiler files graphs and changing sizes under the code, where other models' would count."""
+    _copies.append(function.__code__.replace(co_name=f"{function.__name__}_{len(_copies)}"))
+    return torch.compile(FunctionType(_copies[-1], function.__globals__), fullgraph=fullgraph)
+
+
+def _gist(error: Exception) -> str:
+    """The first lines of one of the compiler's long errors."""
+    return " ".join(" ".join(str(error).strip().split("\n\n")[0].splitlines()[:2]).split()).rstrip(".")
