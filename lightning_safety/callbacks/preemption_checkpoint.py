@@ -15,7 +15,7 @@ from typing_extensions import override
 from lightning_safety.callbacks.intercept import intercepted
 from lightning_safety.callbacks.monitor import Monitor, Report, Step
 from lightning_safety.callbacks.stopping import Stop
-from lightning_safety.compat.lightning_signals import cluster_environment, handler_registration
+from lightning_safety.compat.lightning_signals import cluster_environment, handler_registration, sigterm_poll
 from lightning_safety.control.channel import name_ranks
 
 
@@ -40,6 +40,8 @@ class PreemptionCheckpoint(Monitor):
             return
         handler = _Handler(self, {signal.SIGTERM, signal.SIGUSR1, _requeue_signal(trainer) or signal.SIGTERM})
         self._until_the_end.enter_context(intercepted(*handler_registration(trainer), handler.install_after))
+        if poll := sigterm_poll(trainer):  # with Lightning's handler gone, it would only make the host wait for the GPU
+            self._until_the_end.enter_context(intercepted(*poll, lambda _: None))
 
     @override
     def _report(self, step: Step) -> Report:

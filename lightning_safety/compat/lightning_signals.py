@@ -15,6 +15,12 @@ def handler_registration(trainer: Trainer) -> tuple[Any, str]:
     return trainer._signal_connector, "register_signal_handlers"
 
 
+def sigterm_poll(trainer: Trainer) -> tuple[Any, str] | None:
+    """The method by which newer Lightning broadcasts, before every batch, whether its own handler saw a SIGTERM."""
+    loop, name = trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor"
+    return (loop, name) if hasattr(loop, name) else None
+
+
 def next_requeue_path(trainer: Trainer) -> str:
     """The checkpoint that Lightning will load by itself when SLURM starts the job again."""
     return trainer._checkpoint_connector.hpc_save_path(trainer.default_root_dir)

@@ -1,3 +1,4 @@
+import inspect
 import signal
 
 from lightning.pytorch.plugins.environments import LightningEnvironment
@@ -24,3 +25,9 @@ def test_a_single_device_has_an_environment_and_a_next_requeue_path(tmp_path):
     (tmp_path / "hpc_ckpt_4.ckpt").touch()
     assert lightning_signals.cluster_environment(trainer) is given
     assert lightning_signals.next_requeue_path(trainer) == str(tmp_path / "hpc_ckpt_5.ckpt")
+
+
+def test_the_poll_is_found_wherever_the_loop_has_one():
+    trainer = monitored.trainer("one_device", [])
+    polls = "sigterm" in inspect.getsource(type(trainer.fit_loop.epoch_loop).advance)
+    assert (lightning_signals.sigterm_poll(trainer) is not None) == polls
