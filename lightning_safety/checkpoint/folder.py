@@ -14,7 +14,7 @@ from uuid import uuid4
 from lightning_safety.checkpoint.manifest import DATA_PREFIX, MANIFEST, Manifest
 
 DRAFT_PREFIX = ".partial-"
-OWNER = "owner"
+OWNER, REPLACED = "owner", "replaced"
 
 
 class Draft:
@@ -54,7 +54,7 @@ class Draft:
     def swap_in(self) -> None:
         """Move ``entry`` to ``target``. A folder and a link or file cannot replace each other in one rename."""
         if os.path.lexists(self.target) and (_is_folder(self.target) or _is_folder(self.entry)):
-            self.target.rename(self.folder / "replaced")
+            self.target.rename(self.folder / REPLACED)
         self.entry.replace(self.target)
         _sync(self.target.parent)
 
@@ -116,6 +116,8 @@ def _clear(draft: Path) -> None:
     """Delete the data that the draft's target no longer names, or never came to name, and then the draft."""
     with suppress(OSError, ValueError):
         target = draft.parent / os.fsdecode((draft / OWNER).read_bytes())
+        if os.path.lexists(draft / REPLACED) and not os.path.lexists(target):  # between the two renames of swap_in
+            (draft / REPLACED).rename(target)
         current = Manifest.of(target).data
         for data in target.glob(f"{DATA_PREFIX}{'[0-9a-f]' * 12}"):
             if data.name != current:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -98,7 +99,10 @@ class Shards:
     def read_into(self, tensors: Mapping[str, torch.Tensor]) -> None:
         planner = dcp.DefaultLoadPlanner(flatten_state_dict=False)
         planner.set_up_planner(dict(tensors), self._index)
-        self._reader.read_data(planner.create_local_plan(), planner).wait()
+        plan = planner.create_local_plan()
+        # Each stored piece is read whole, then copied. So one at a time, the largest while memory is still free.
+        for item in sorted(plan.items, key=lambda item: -math.prod(item.lengths)):
+            self._reader.read_data(replace(plan, items=[item]), planner).wait()
 
     def read(self, key: str) -> torch.Tensor:
         whole = torch.empty_like(self.outline(key), device="cpu")

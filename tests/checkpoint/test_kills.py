@@ -1,4 +1,4 @@
-"""Kill a rank before each file operation of a save in turn, and resume.
+"""Kill a rank before each operation by which a save changes or syncs a file, in turn, and resume.
 
 The suite tries a seeded sample of the operations. ``ALL_KILLS=1`` tries every one.
 """
@@ -60,7 +60,8 @@ def fit_until_killed(folder, save_last, background, victim, fatal):
     def before(event, arguments):
         # shutil.rmtree removes by names that are relative to an open folder.
         is_ours = event in ("os.remove", "os.rmdir", "sync") or any(str(folder) in str(a) for a in arguments[:2])
-        if event in OPERATIONS and is_ours:
+        only_reads = event == "open" and not arguments[2] & (os.O_WRONLY | os.O_RDWR)
+        if is_ours and not only_reads:
             if len(operations) == fatal and training.rank() == victim:
                 os.kill(os.getpid(), signal.SIGKILL)
             operations.append(event)

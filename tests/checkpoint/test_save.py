@@ -123,6 +123,14 @@ def test_a_second_save_of_one_step_sees_weights_that_changed_in_between(tmp_path
     assert torch.all(plain != 7)
 
 
+def test_a_file_that_a_kill_caught_being_replaced_by_a_folder_is_put_back(tmp_path):
+    (tmp_path / "last.ckpt").write_text("of another strategy")
+    draft = folder.Draft(tmp_path / "last.ckpt")
+    (tmp_path / "last.ckpt").rename(draft.folder / folder.REPLACED)
+    draft.close()
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["of another strategy"]
+
+
 def sweep_while_another_saves(root):
     trainer = training.trainer(max_steps=1)
     trainer.fit(training.Module(), training.loader())
