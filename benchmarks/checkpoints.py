@@ -32,9 +32,9 @@ from lightning_safety.checkpoint.shards import local
 from tests.support import ranks
 
 MIB = 2**20
-SIZES = {  # about 17 and 170 million parameters
-    "small": {"hidden_size": 384, "intermediate_size": 1024, "num_hidden_layers": 3},
-    "large": {"hidden_size": 1024, "intermediate_size": 2816, "num_hidden_layers": 11},
+SIZES = {  # about 9 and 94 million parameters
+    "small": {"hidden_size": 256, "intermediate_size": 688, "num_hidden_layers": 2},
+    "large": {"hidden_size": 768, "intermediate_size": 2048, "num_hidden_layers": 10},
 }
 VOCABULARY = 15_000
 

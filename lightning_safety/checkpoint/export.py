@@ -98,7 +98,7 @@ def _converter(config: Mapping[str, Any]) -> Callable[[Tensors], Tensors]:
     if not (hf.converts_weights() and isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
         return dict
     with parameters_on_meta():
-        model = hf.from_config(kind, kind.config_class.from_dict(dict(config)), torch.float32, {})
+        model = hf.from_config(kind, transformers.AutoConfig.for_model(**config), torch.float32, {})
     return lambda tensors: hf.as_stored(model, tensors)
 
 

@@ -45,7 +45,7 @@ def read_checkpoint(
             for name, value in entries.get(WEIGHTS, {}).items()
         }
         require_same_model(path, stored, weights, strict)
-        targets: dict[str, torch.Tensor] = {}
+        targets: dict[str, Any] = {}
 
         def make_room(place: Place, value: Any) -> Any:
             if not is_stand_in(value):

@@ -89,6 +89,9 @@ def _adapter(model: Any, adapter: str) -> dict[str, Any]:
     if any(id(value) not in names for value in picked.values()):  # as in prompt tuning, where they are computed
         return {"kind": "unsupported", "files": {"adapter_config.json": config}, "tensors": {}}
     tensors = {prefix + key: names[id(value)] for key, value in picked.items()}
+    if len(model.peft_config) == 1:  # PEFT leaves out base weights that the user has unfrozen, but it does load them
+        trained = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
+        tensors |= {prefix + name: name for name in sorted(trained.difference(tensors.values()))}
     return {"kind": "adapter", "files": {"adapter_config.json": config}, "tensors": tensors}
 
 

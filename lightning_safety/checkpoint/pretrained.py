@@ -108,7 +108,7 @@ def _outline_model(
 
     hub = _hub_options(options)
     key_mapping, may_differ = options.pop("key_mapping", None), options.pop("ignore_mismatched_sizes", False)
-    for_the_model = {
+    for_the_model: dict[str, Any] = {
         key: options.pop(key) for key in ("attn_implementation", "experts_implementation") if key in options
     }
     config = options.pop("config", None)
@@ -138,7 +138,7 @@ def parameters_on_meta() -> Iterator[None]:
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
         return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
-    with nn.modules.module.register_module_parameter_registration_hook(to_meta):
+    with nn.modules.module.register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
         yield
 
 
@@ -216,11 +216,11 @@ def _cast(read: Read, dtype: torch.dtype) -> torch.Tensor:
 def _require_weights(name: str, model: "PreTrainedModel", saved_as: list[str] | None, missing: Collection[str]) -> None:
     """Only a head may be new: a part outside the backbone, of a model that was saved as another class."""
     is_same_class = type(model).__name__ in (saved_as or [])
-    backbone = "" if model.base_model is model else rf"{model.base_model_prefix}\."
+    backbone = r".*(\.\d+\.|embed)" if model.base_model is model else rf"{model.base_model_prefix}\.(?!pooler\.)"
     lost = [
         key
         for key in sorted(missing)
-        if (is_same_class or re.match(rf"{backbone}(?!pooler\.)", key))
+        if (is_same_class or re.match(backbone, key))
         and not any(re.search(pattern, key) for pattern in hf.may_be_missing(model))
     ]
     if lost:

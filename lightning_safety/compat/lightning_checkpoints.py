@@ -8,7 +8,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 
-def route_through(kind: type) -> None:
+def route_through(kind: Any) -> None:
     """Under a strategy of this kind, have every ``ModelCheckpoint`` ask it. Under any other, nothing changes.
 
     This is done to the class, since ``ckpt_path="last"`` is resolved before a strategy gets to see the callbacks.

@@ -46,7 +46,7 @@ def _converted(
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightConverter, dot_natural_key, rename_source_key
 
-    rules = get_model_conversion_mapping(model, key_mapping)
+    rules: list[Any] = get_model_conversion_mapping(model, key_mapping)
     converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
     renamings = [rule for rule in rules if not isinstance(rule, WeightConverter)]
     sources: dict[str, Source] = {}
@@ -63,7 +63,7 @@ def _converted(
     untouched = copy.deepcopy(model) if parts else None
 
     def convert(name: str, outlines_only: bool) -> dict[str, torch.Tensor]:
-        converter = copy.deepcopy(next(rule for rule in converters if parts[name][0][1] in rule.source_patterns))
+        converter: Any = copy.deepcopy(next(rule for rule in converters if parts[name][0][1] in rule.source_patterns))
         for key, pattern in parts[name]:
             outline, read = stored[key]
             converter.add_tensor(name, key, pattern, outline.clone if outlines_only else read)
@@ -110,8 +110,9 @@ def may_be_missing(model: Any) -> list[str]:
 
 def from_config(auto_class: Any, config: Any, dtype: torch.dtype, options: dict[str, Any]) -> Any:
     """Build a model from an ``AutoModel`` class or a concrete one, leaving the caller's config as it is."""
-    options = options | {dtype_argument(): dtype}
+    config, options = copy.deepcopy(config), options | {dtype_argument(): dtype}
+    setattr(config, dtype_argument(), dtype)
     if hasattr(auto_class, "from_config"):
-        return auto_class.from_config(copy.deepcopy(config), **options)
+        return auto_class.from_config(config, **options)
     options.pop("trust_remote_code", None)
-    return auto_class._from_config(copy.deepcopy(config), **options)
+    return auto_class._from_config(config, **options)

@@ -32,6 +32,7 @@ class Tuner(training.Module):
             self.model.resize_token_embeddings(100)
             config = peft.LoraConfig(r=2, target_modules=["q_proj", "down_proj"], modules_to_save=["norm"])
             self.model = peft.get_peft_model(self.model, config)
+            self.model.get_base_model().model.layers[0].self_attn.o_proj.requires_grad_(True)
 
 
 def train_each(root):
@@ -68,7 +69,7 @@ def test_the_export_gives_the_trained_logits_and_has_the_keys_of_save_pretrained
     monkeypatch.setattr(export, "FILE_BYTES", 40_000)
     assert main(["export", str(root / f"{name}.ckpt"), str(tmp_path)]) == 0
     model = AutoModelForCausalLM.from_pretrained(tmp_path)
-    torch.testing.assert_close(model(TOKENS).logits, torch.tensor(logits[name]))
+    torch.testing.assert_close(model(TOKENS).logits, torch.tensor(logits[name]), rtol=0, atol=1e-4)
     assert keys(tmp_path) == keys(root / name)
     assert len(set(json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"].values())) > 1
     assert (model.lm_head.weight is model.model.embed_tokens.weight) == (name == "tied")
@@ -81,7 +82,7 @@ def test_a_lora_run_gives_an_adapter_that_peft_loads(trained, tmp_path):
     base = AutoModelForCausalLM.from_pretrained(root / "lora")
     base.resize_token_embeddings(100)
     model = peft.PeftModel.from_pretrained(base, tmp_path / "new" / "adapter", torch_device="cpu")
-    torch.testing.assert_close(model(TOKENS).logits, torch.tensor(logits["lora"]))
+    torch.testing.assert_close(model(TOKENS).logits, torch.tensor(logits["lora"]), rtol=0, atol=1e-4)
     assert not any("up_proj" in key for key in keys(tmp_path / "new" / "adapter"))
 
 

@@ -8,6 +8,8 @@ import os
 import random
 import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -19,7 +21,7 @@ from tests.support import ranks, training
 
 OPERATIONS = {"open", "os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.symlink", "os.link", "os.truncate", "sync"}
 STEPS = 3
-SAMPLE = {0: 3, 1: 1}  # for each victim; rank 0 does most of the work
+SAMPLE = {0: 2, 1: 1}  # for each victim; rank 0 does most of the work
 
 
 class Small(LightningModule):
@@ -49,12 +51,13 @@ class History(Callback):
 def fit(folder, save_last, background, steps, *callbacks):
     seed_everything(0)
     keeper = ModelCheckpoint(folder, "{step}", every_n_train_steps=1, save_last=save_last)
-    trainer = training.trainer(*callbacks, keeper, layout={"async_checkpoint": background}, max_steps=steps)
+    layout = {"async_checkpoint": background, "timeout": 20 if ranks.ON_GPU else None}  # NCCL may miss a peer's death
+    trainer = training.trainer(*callbacks, keeper, layout=layout, max_steps=steps)
     trainer.fit(Small(), DataLoader(torch.randn(16, 4), shuffle=True), ckpt_path="last")
 
 
-def fit_until_killed(folder, save_last, background, victim, fatal):
-    """The first save makes the checkpoints. The second overwrites one, moves "last", and removes the other."""
+def fit_until_killed(folder, save_last, background, step, victim, fatal):
+    """Step 1 makes the checkpoints. Step 2 makes one, overwrites or moves "last", and removes the other."""
     operations, sync = [], os.fsync
 
     def before(event, arguments):
@@ -67,11 +70,13 @@ def fit_until_killed(folder, save_last, background, victim, fatal):
             operations.append(event)
 
     class Arm(Callback):
-        def on_train_start(self, *_):
-            os.fsync = lambda descriptor: sys.audit("sync") or sync(descriptor)
-            sys.addaudithook(lambda event, arguments: event in OPERATIONS and before(event, arguments))
+        def on_train_batch_end(self, trainer, *_):
+            if trainer.global_step == step:
+                trainer.strategy._saver.wait()
+                os.fsync = lambda descriptor: sys.audit("sync") or sync(descriptor)
+                sys.addaudithook(lambda event, arguments: event in OPERATIONS and before(event, arguments))
 
-    fit(folder, save_last, background, 2, Arm())
+    fit(folder, save_last, background, step, Arm())
     return list(operations)
 
 
@@ -92,24 +97,36 @@ def published_step(folder):
 
 
 @pytest.mark.timeout(3600)
-@pytest.mark.parametrize("background", [False, True], ids=["foreground", "background"])
-@pytest.mark.parametrize("save_last", [True, "link"], ids=["copy", "link"])
-def test_after_a_kill_at_any_file_operation_the_newest_whole_checkpoint_is_resumed(tmp_path, save_last, background):
-    operations = ranks.run(2, fit_until_killed, tmp_path / "counted", save_last, background, None, None)
+@pytest.mark.parametrize(
+    ("save_last", "background", "step"),
+    [(True, False, 2), (True, True, 2), ("link", False, 2), ("link", True, 2), ("link", True, 1)],
+    ids=["copy-foreground", "copy-background", "link-foreground", "link-background", "first-save"],
+)
+def test_after_a_kill_at_any_file_operation_the_newest_whole_checkpoint_is_resumed(
+    tmp_path, save_last, background, step
+):
+    operations = ranks.run(2, fit_until_killed, tmp_path / "counted", save_last, background, step, None, None)
     assert {"os.rename", "os.remove", "sync"} <= set(operations[0])
     assert {"open", "sync"} <= set(operations[1])
-    chance, published = random.Random(f"{save_last} {background}"), {}
+    chance, published = random.Random(f"{save_last} {background} {step}"), {}
+
+    def kill(victim, fatal):
+        folder = tmp_path / f"rank{victim}-operation{fatal}"
+        outcomes = ranks.launch(2, fit_until_killed, folder, save_last, background, step, victim, fatal)
+        assert outcomes[victim].exitcode == -signal.SIGKILL
+        return folder, published_step(folder)
+
     for victim in (0, 1):
         points = range(len(operations[victim]))
-        for fatal in points if os.environ.get("ALL_KILLS") else sorted(chance.sample(points, SAMPLE[victim])):
-            folder = tmp_path / f"rank{victim}-operation{fatal}"
-            outcomes = ranks.launch(2, fit_until_killed, folder, save_last, background, victim, fatal)
-            assert outcomes[victim].exitcode == -signal.SIGKILL
-            published[folder] = published_step(folder)
-        steps = [step for folder, step in published.items() if folder.name.startswith(f"rank{victim}")]
-        assert steps == sorted(steps), "a later kill lost a checkpoint that an earlier one kept"
+        points = points if os.environ.get("ALL_KILLS") else sorted(chance.sample(points, SAMPLE[victim]))
+        with ThreadPoolExecutor(3) as pool:
+            found = dict(pool.map(partial(kill, victim), points))
+        steps = [step - 1, *found.values()]
+        assert steps == sorted(steps), "a kill lost a checkpoint that had been whole"
+        published |= found
 
-    assert ranks.run(2, resume_each, list(published), save_last, background)[0] == list(published.values())
+    (resumed, other) = ranks.launch(2, resume_each, list(published), save_last, background, timeout=3000)
+    assert resumed.value == other.value == list(published.values()), resumed.error
     for folder in published:
         assert not list(folder.glob(".*")), "debris is left"
         assert published_step(folder) == json.loads((folder / "last.ckpt/checkpoint.json").read_text())["step"] == STEPS

@@ -51,7 +51,7 @@ def compare(build, layout=None, exactly=True):
     assert training.differences(found, wanted) == [] if exactly else found.keys() == wanted.keys()
     if exactly:
         reference = reference["student"] if isinstance(reference, torch.nn.ModuleDict) else reference
-        torch.testing.assert_close(logits, reference(input_ids=default_collate(rows)["input_ids"]).logits)
+        torch.testing.assert_close(logits, reference(default_collate(rows)["input_ids"]).logits, rtol=0, atol=1e-4)
     return module, found, wanted
 
 

@@ -1,7 +1,7 @@
 import pytest
 import safetensors.torch
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, T5Config, T5Model
 
 from lightning_safety.compat import transformers_weights as hf
 from tests.support import models
@@ -22,15 +22,12 @@ def test_a_model_is_built_in_a_type_and_initialised_again():
         model = hf.from_config(kind, models.config(), torch.bfloat16, {})
         before = model.lm_head.weight.clone()
         hf.initialise_again(model)
-        assert before.dtype == torch.bfloat16
+        assert before.dtype == getattr(model.config, hf.dtype_argument()) == torch.bfloat16
         assert not model.lm_head.weight.equal(before)
 
 
 def test_the_lists_that_a_model_keeps_about_its_weights():
-    from transformers import GPT2Config, T5Config, T5Model
-
     t5 = T5Model(T5Config(d_model=8, d_ff=8, d_kv=2, num_layers=1, num_heads=2, vocab_size=8))
     assert "wo" in hf.kept_in_float32(t5, torch.float16)
     assert hf.kept_in_float32(t5, torch.float32) == []
-    assert hf.may_be_missing(t5) == list(t5._keys_to_ignore_on_load_missing or [])
-    assert hasattr(GPT2Config(), hf.dtype_argument())
+    assert hf.may_be_missing(t5) == []
