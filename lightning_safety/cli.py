@@ -3,6 +3,7 @@
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
@@ -125,9 +126,51 @@ def _check(arguments: Namespace) -> int:
     return 0
 
 
+def _declare_plan(parser: ArgumentParser) -> None:
+    job = parser.add_argument_group("job")
+    job.add_argument("--devices", type=_count, required=True, metavar="N", help="GPUs in the whole job")
+    job.add_argument("--gpu-memory", type=_amount, required=True, metavar="GIB", help="of each GPU")
+    job.add_argument("--micro-batch-size", type=_count, required=True, metavar="B", help="rows in one forward pass")
+    job.add_argument("--seq-length", type=_count, required=True, metavar="S", help="tokens in a row")
+    job.add_argument("--devices-per-node", type=_count, default=8, metavar="N", help="by default 8")
+    job.add_argument("--accumulate-grad-batches", type=_count, default=1, metavar="N", help="as in the Trainer")
+    job.add_argument("--precision", default="bf16-mixed", help="as in the Trainer; by default bf16-mixed")
+    job.add_argument("--optimizer", choices=["adamw", "adamw-fused", "sgd"], default="adamw", help="by default adamw")
+    _declare_model_and_layout(parser)
+    parser.add_argument("--json", action="store_true", help="answer in JSON")
+    parser.set_defaults(run=_plan)
+
+
+def _plan(arguments: Namespace) -> int:
+    from lightning_safety.preflight.memory.job import GIB, OPTIMIZERS, Job
+    from lightning_safety.preflight.memory.report import plan
+
+    job = Job(
+        _layout(arguments, arguments.precision),
+        devices=arguments.devices,
+        gpu_bytes=arguments.gpu_memory * GIB,
+        rows=arguments.micro_batch_size,
+        length=arguments.seq_length,
+        optimizer=OPTIMIZERS[arguments.optimizer],
+        accumulates=arguments.accumulate_grad_batches > 1,
+        devices_per_node=arguments.devices_per_node,
+    )
+    report = plan(arguments.model, job, arguments.trust_remote_code)
+    print(report.as_json() if arguments.json else report.as_text())
+    return 0 if report.prediction.fits else 1
+
+
+def _amount(text: str) -> float:
+    with suppress(ValueError):
+        if 0 < float(text) < 1e9:
+            return float(text)
+    raise ArgumentTypeError(f"{text!r} is not a number of GiB above 0")
+
+
 # Each command has a summary, and a function that declares its arguments and sets ``run`` to what returns its status.
 COMMANDS: dict[str, tuple[str, Callable[[ArgumentParser], None]]] = {
     "check": ("Prove on CPU that a layout is exact for a model, from its config alone.", _declare_check),
     "export": ("Turn a checkpoint into a folder that transformers or PEFT loads.", _declare_export),
     "diagnose": ("Name the root cause of a failed job, from its logs or its folder.", _declare_diagnose),
+    "plan": ("Predict the memory that a job needs, with no GPU and no weights.", _declare_plan),
 }

@@ -1,5 +1,9 @@
 """From the MODEL of the command line, a hub name or a folder, to its config and its architecture. No weights."""
 
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -52,6 +56,18 @@ def build_model(config: PretrainedConfig, trust_remote_code: bool = False, **set
         return auto.from_config(config, trust_remote_code=trust_remote_code, **settings)
     except Exception as error:  # the constructor is the only complete check of a config
         raise ValueError(f"No {config.model_type} model can be built from this config: {_reason(error)}") from error
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Hold back the libraries' remarks on a model that is not really run, which would bury the one line that counts."""
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(logging.NOTSET)
 
 
 def _check_settings(model: str, settings: Any, trust_remote_code: bool) -> None:

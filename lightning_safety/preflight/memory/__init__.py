@@ -1,0 +1,1 @@
+"""``lightning-safety plan``: the memory that a job will need, from a step on tensors without data."""

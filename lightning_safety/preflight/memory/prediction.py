@@ -1,0 +1,146 @@
+"""From the trace of one forward and backward pass to the peak of a job in full swing."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from lightning_safety.compat.torch_fake import imagined_ranks
+from lightning_safety.compat.transformers_attention import implementation
+from lightning_safety.parallel.attention_guard import largest_safe_batch
+from lightning_safety.preflight.memory.job import GIB, Job
+from lightning_safety.preflight.memory.ledger import FOREVER, Allocation, TooManySteps, at_peak
+from lightning_safety.preflight.memory.rehearsal import Rehearsal, Shard, Trace
+from lightning_safety.preflight.memory.thinning import thin
+
+PURPOSES = ("weights", "gradients", "optimizer", "activations", "logits", "buffers")
+
+# What no tensor accounts for. These are allowances; benchmarks/memory_plan.py measures the real sizes on a GPU.
+_CUDA_CONTEXT = 1.0 * GIB  # with the kernels' code and cuBLAS's workspace
+_NCCL_GROUP = 0.5 * GIB
+_ALLOCATOR_SLACK = 0.08  # of the peak: the gaps in the blocks that torch has reserved
+_HOST_PROCESS = 2.5 * GIB  # Python, torch, Lightning, transformers and CUDA's libraries
+
+_MOST_TRACED_TOKENS = 2**19
+_PATIENCE = 2500  # events in a block's forward; a transformer's takes about 200
+_FOLDED_LENGTH = 64
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """All sizes are in bytes."""
+
+    job: Job
+    breakdown: dict[str, int]  # of a rank's tensors at their peak
+    phase: str  # in which that is
+    host: float  # of a node
+    attention_rows: int | None  # the most that one attention call can take, if the fused kernels are used
+
+    @property
+    def peak(self) -> int:
+        return sum(self.breakdown.values())
+
+    @property
+    def overhead(self) -> float:
+        topology = self.job.options.topology(0, self.job.devices)
+        across_tensor = topology.world_size // topology.tensor_size if topology.tensor_size > 1 else 1
+        sizes = (topology.world_size, topology.world_size, across_tensor, topology.tensor_size, topology.context_size)
+        return _CUDA_CONTEXT + _NCCL_GROUP * sum(size > 1 for size in sizes) + _ALLOCATOR_SLACK * self.peak
+
+    @property
+    def needed(self) -> float:
+        return self.peak + self.overhead
+
+    @property
+    def fits(self) -> bool:
+        return self.needed <= self.job.gpu_bytes and self.attention_rows != 0
+
+
+class Predictor:
+    """Predicts jobs of one model, which must be on the meta device and is used up. Get one from ``predictor``."""
+
+    def __init__(self, model: Any) -> None:
+        self.effort = 0  # the ledger's events so far: a measure of time that is the same on every machine
+        self._model, self._counts = model, thin(model)
+        self._rehearsal: Rehearsal | None = None
+        self._known: list[Prediction] = []
+        self._folds = False
+        # Many short rows take as much memory as a few long ones, unless attention keeps its matrix of scores.
+        attends = any("Attention" in type(module).__name__ for module in model.modules())
+        self._may_fold = not attends or implementation(model) != "eager"
+
+    def __call__(self, job: Job) -> Prediction:
+        """A layout that the strategy would refuse, or a step that cannot be traced, raises a ``ValueError``."""
+        if not any(prediction.job == job for prediction in self._known):
+            self._known.append(self._predict(job))
+        return next(prediction for prediction in self._known if prediction.job == job)
+
+    def _predict(self, job: Job) -> Prediction:
+        rehearsal, self._rehearsal = self._rehearsal, None  # one that fails leaves FSDP in the middle of a step
+        if rehearsal is None or rehearsal.options != job.options:
+            rehearsal = Rehearsal(self._model, self._counts, job.options, job.devices)
+        length = min(job.length, _FOLDED_LENGTH) if self._folds else job.length
+        rows = max(1, min(job.rows * job.length, _MOST_TRACED_TOKENS) // length)
+        try:
+            trace = rehearsal.step(rows, length, _PATIENCE if self._may_fold and not self._folds else FOREVER)
+        except TooManySteps:  # a recurrent layer loops over the tokens in Python
+            self._folds = True
+            return self._predict(job)
+        except Exception as error:  # the model's own code can raise anything
+            reason = f"{type(error).__name__}: {error}"
+            raise ValueError(f"{type(self._model).__name__} fails on rows of {length:,} tokens: {reason}") from error
+        self._rehearsal = rehearsal
+        self.effort += trace.end - trace.start
+
+        breakdown, moment = at_peak(_steady_state(trace, rehearsal, job, job.rows * job.length / (rows * length)))
+        limits = [largest_safe_batch(heads, n * job.length // length, size) for _, heads, n, size in trace.queries]
+        return Prediction(
+            job,
+            {purpose: breakdown[purpose] for purpose in PURPOSES},
+            "forward" if moment <= trace.forward_end else "backward" if moment <= trace.end else "optimizer step",
+            job.ranks_per_node * (_HOST_PROCESS + _offloaded(rehearsal.shards, job) * job.options.cpu_offload),
+            min(limits, default=None),
+        )
+
+
+@contextmanager
+def predictor(model: Any, devices: int) -> Iterator[Predictor]:
+    """For jobs on so many devices. This process must not be a rank itself."""
+    with imagined_ranks(devices), torch.random.fork_rng(devices=[]):
+        yield Predictor(model)
+
+
+def _steady_state(trace: Trace, rehearsal: Rehearsal, job: Job, scale: float) -> list[Allocation]:
+    """The trace amid what outlives a step. ``scale`` is the job's tokens over those that were traced."""
+    allocations = [a if a.purpose == "buffers" else replace(a, size=int(a.size * scale)) for a in trace.allocations]
+    allocations.append(Allocation(rehearsal.buffer_bytes, "buffers", start=0))
+    if job.options.cpu_offload or job.accumulates:  # each new gradient is moved or added at once
+        allocations += [Allocation(a.size, "buffers", a.start, a.start + 1) for a, _ in trace.gradients]
+    if job.options.cpu_offload:
+        return allocations
+
+    trained = sum(shard.size * shard.copies for shard in rehearsal.shards if shard.trained)
+    allocations += [
+        Allocation(sum(shard.size * shard.copies for shard in rehearsal.shards), "weights", start=0),
+        Allocation(trained * job.optimizer.state, "optimizer", start=0),
+        Allocation(trained * job.optimizer.temporaries, "optimizer", start=trace.end + 2),
+    ]
+    if job.accumulates:
+        return [*allocations, Allocation(trained, "gradients", start=0)]
+    return [
+        *allocations,
+        Allocation(trained, "gradients", 0, trace.forward_end),  # Lightning clears the last step's only after forward
+        *(Allocation(a.size * count, "gradients", a.start, trace.end + 1) for a, count in trace.gradients),
+        Allocation(trained, "gradients", start=trace.end + 1),
+    ]
+
+
+def _offloaded(shards: list[Shard], job: Job) -> int:
+    """A rank's share of the host. Weights and gradients are pinned, and each is rounded up to a power of two."""
+    pinned = sum((1 << (shard.size - 1).bit_length()) * (1 + shard.trained) * shard.copies for shard in shards)
+    trained = [shard for shard in shards if shard.trained]
+    state = job.optimizer.state * sum(shard.size * shard.copies for shard in trained)
+    # On the CPU, AdamW goes weight by weight, with two temporaries for each.
+    return pinned + state + 2 * job.optimizer.temporaries * max((shard.size for shard in trained), default=0)

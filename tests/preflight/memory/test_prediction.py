@@ -1,0 +1,73 @@
+"""Predictions against real tensors, as torch's profiler counts them."""
+
+from collections import Counter
+
+import pytest
+import torch
+
+from benchmarks import memory_plan
+from benchmarks.memory_plan import Case
+from lightning_safety.parallel.options import Options
+from lightning_safety.parallel.structure import find_stacks
+from lightning_safety.preflight.memory import prediction
+from lightning_safety.preflight.memory.job import GIB, OPTIMIZERS, Job
+from lightning_safety.preflight.source import build_model
+from tests.support import models, ranks
+
+
+def predicted(config, rows, length, devices=1, precision="32-true", job=None, **layout):
+    with torch.device("meta"):
+        model = build_model(config)
+    with prediction.predictor(model, devices) as predict:
+        return predict(Job(Options(precision=precision, **layout), devices, 80 * GIB, rows, length, **(job or {})))
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        *memory_plan.CPU_CASES[::3],
+        Case("wordy toy Qwen2", 2, 256, {"fused_loss": True}, precision="32-true"),
+        Case("toy Mixtral", 1, 128, accumulation=2, precision="32-true"),
+        Case("toy Mixtral", 1, 8, precision="32-true"),  # the optimizer's step is the peak
+    ],
+    ids=lambda case: case.name,
+)
+def test_the_prediction_is_the_peak_of_real_tensors(case):
+    (real,) = ranks.run(1, memory_plan.peak_on_cpu, case)
+    assert memory_plan.predict(case)["gpu_gib"] == pytest.approx(real, rel=0.03)
+
+
+def test_a_fused_optimizer_needs_no_temporaries():
+    config = models.config(intermediate_size=512, num_hidden_layers=8)
+    plain, fused = (predicted(config, 1, 2, job={"optimizer": OPTIMIZERS[name]}) for name in ("adamw", "adamw-fused"))
+    assert (plain.phase, plain.breakdown["optimizer"]) == ("optimizer step", 3 * plain.breakdown["weights"])
+    assert fused.breakdown["optimizer"] == 2 * fused.breakdown["weights"]
+
+
+def test_leaving_out_like_layers_changes_nothing(monkeypatch):
+    config = models.config("gemma2", num_hidden_layers=8)  # sliding and full attention take turns
+    layout = {"devices": 4, "precision": "bf16-mixed", "tensor_parallel_size": 2, "sequence_parallel": True}
+    thinned = predicted(config, 4, 64, **layout)
+    monkeypatch.setattr(prediction, "thin", lambda model: Counter(list(find_stacks(model)[0].blocks)))
+    assert thinned.peak == pytest.approx(predicted(config, 4, 64, **layout).peak, rel=0.01)
+
+
+def test_a_recurrent_model_is_traced_on_short_rows_with_the_same_result(monkeypatch):
+    config = models.config("mamba", num_hidden_layers=1)
+    monkeypatch.setattr(prediction, "_FOLDED_LENGTH", 12)
+    whole = predicted(config, 64, 24)
+    monkeypatch.setattr(prediction, "_PATIENCE", 10)
+    assert predicted(config, 64, 24).peak == pytest.approx(whole.peak, rel=0.1)
+
+
+def test_offloading_moves_the_state_from_the_gpu_to_the_host():
+    config = models.config(hidden_size=128, intermediate_size=512)
+    plain, offloaded = (predicted(config, 1, 8, devices=2, cpu_offload=switch) for switch in (False, True))
+    assert offloaded.breakdown["weights"] == offloaded.breakdown["optimizer"] == 0
+    state = 4 * plain.breakdown["weights"] * 2  # weights, gradients and two moments, of two ranks
+    assert state <= offloaded.host - plain.host <= 1.5 * state
+
+
+def test_rows_beyond_the_learned_positions_are_refused():
+    with pytest.raises(ValueError, match=r"rows of 65 tokens.*table of 64"):
+        predicted(models.config("gpt2"), 1, 65)
