@@ -13,9 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_safety.compat.torch_dispatcher import forget_traces
+
 INDEX_LIMIT = 2**31
 
-_attend = torch.ops.aten.scaled_dot_product_attention.default.decompose  # torch's own choice of kernel
+_OPERATOR = torch.ops.aten.scaled_dot_product_attention.default
+_attend = _OPERATOR.decompose  # torch's own choice of kernel
 
 
 @cache
@@ -24,6 +27,7 @@ def guard_attention() -> torch.library.Library:
     library = torch.library.Library("aten", "IMPL")
     for key in ("AutogradCUDA", "AutogradCPU"):  # on the CPU too, so that a trial there does what the GPUs will
         library.impl("scaled_dot_product_attention", _guarded, key)
+    forget_traces(_OPERATOR, "attention_guard")
     return library
 
 

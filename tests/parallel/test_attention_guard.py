@@ -70,6 +70,22 @@ def test_split_attention_equals_unsplit_attention_also_when_recomputed_or_compil
     assert ranks.run(1, compare_split_with_unsplit) == [[[1, 3, 3]] * 3 + [[2], [3], [2, 3, 3]]]
 
 
+def compile_without_and_with_the_guard():
+    attention_guard.INDEX_LIMIT = 3 * ROW
+    inputs, batches = [torch.randn(7, 4, 5, 8, requires_grad=True) for _ in range(3)], []
+    for prepare in (lambda: None, attention_guard.guard_attention):
+        prepare()
+        torch.compiler.reset()
+        compiled = torch.compile(recomputed, backend="aot_eager", fullgraph=True)
+        attend(compiled, inputs, {})
+        batches.append(backward_batches(lambda compiled=compiled: attend(compiled, inputs, {})))
+    return batches
+
+
+def test_the_guard_holds_in_a_process_that_has_compiled_attention_before():
+    assert ranks.run(1, compile_without_and_with_the_guard) == [[[7], [1, 3, 3]]]
+
+
 def attend_to_one_huge_row():
     attention_guard.guard_attention()
     query = torch.zeros(1, 1, 1, 1, requires_grad=True).expand(1, 64, 300_000, 128)
