@@ -15,7 +15,7 @@ from lightning_safety.parallel.collectives import gather, piece
 from lightning_safety.parallel.sequence import Cut
 from lightning_safety.parallel.structure import Stack, has_forward
 from lightning_safety.parallel.styles import COLWISE, ROWWISE, Plan
-from lightning_safety.parallel.wrapping import Arguments, Signature, main_output, with_main_output
+from lightning_safety.parallel.wrapping import Arguments, Signature
 
 _CROSS_ATTENTION = re.compile("cross_?att|encoder_att")
 
@@ -65,26 +65,37 @@ def _tokens(hidden: Tensor) -> int:
 
 
 def _change_input(branch: nn.Module, stack: Stack, change: Callable[[Tensor], Tensor], residuals: bool = True) -> None:
-    """Change the hidden states, and with ``residuals`` also the arguments that are shaped like them."""
+    """Change the hidden states, as often as they are passed, and with ``residuals`` what the branch adds to them."""
     signature = Signature(branch)
 
     def hook(_: nn.Module, args: Any, kwargs: Any) -> Arguments | None:
         if stack.length is None:
             return None
         hidden = signature.first(args, kwargs)
+        changed = change(hidden)
 
-        def change_residual(name: str, value: Any) -> Any:
-            alike = isinstance(value, Tensor) and value.is_floating_point() and value.shape == hidden.shape
-            return change(value) if alike and name != signature.names[0] and "residual" in name else value
+        def convert(name: str, value: Any) -> Any:
+            if "residual" in name and _alike(value, hidden):
+                return change(value) if residuals else value
+            return changed if value is hidden else value
 
-        args, kwargs = signature.with_first(change(hidden), args, kwargs)
-        return signature.map(change_residual, args, kwargs) if residuals else (args, kwargs)
+        return signature.map(convert, args, kwargs)
 
     branch.register_forward_pre_hook(hook, with_kwargs=True)
 
 
 def _change_output(branch: nn.Module, stack: Stack, change: Callable[[Tensor], Tensor]) -> None:
+    """Change the hidden states, and a residual that is returned beside them."""
+
     def hook(_: nn.Module, __: Any, output: Any) -> Any:
-        return output if stack.length is None else with_main_output(output, change(main_output(output)))
+        if stack.length is None:
+            return output
+        if isinstance(output, Tensor):
+            return change(output)
+        return type(output)(change(value) if _alike(value, output[0]) else value for value in output)
 
     branch.register_forward_hook(hook)
+
+
+def _alike(value: Any, hidden: Tensor) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point() and value.shape == hidden.shape

@@ -8,6 +8,7 @@ import lightning as L
 import torch
 import transformers
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
@@ -120,16 +121,17 @@ def plain_update(model):
 class Module(L.LightningModule):
     def __init__(self, model):
         super().__init__()
-        self.model, self.batches, self.started, self.tokens = model, batches(model), False, []
+        self.model, self.batches, self.started, self.share = model, batches(model), False, 1
 
     def on_train_start(self):
         self.started = True
-        for block in self.model.modules():
-            if isinstance(block, torch.distributed.fsdp.FSDPModule):
-                block.register_forward_hook(self.note_tokens)
+        first = next(block for block in self.model.modules() if isinstance(block, FSDPModule))
+        first.register_forward_hook(self.note_share, with_kwargs=True)
 
-    def note_tokens(self, _, __, output):
-        self.tokens.append(min((output[0] if isinstance(output, tuple | list) else output).shape[1:-1]))
+    def note_share(self, _, args, kwargs, output):
+        """The part of what the first block was handed that leaves it on this rank."""
+        entering, leaving = [*args, *kwargs.values()][0], output[0] if isinstance(output, tuple | list) else output
+        self.share = leaving.numel() / entering.numel()
 
     def training_step(self, index):
         loss, count = summed_loss(self.model, self.batches[index])
@@ -169,8 +171,8 @@ def _check_split(module, layout):
     weights = [weight for weight in module.parameters() if isinstance(weight, DTensor)]
     held = sum(weight.to_local().numel() for weight in weights) / sum(weight.numel() for weight in module.parameters())
     by_width = [w for w in weights if "tensor" in w.device_mesh.mesh_dim_names and w.placements[-1].is_shard()]
-    if held > 0.95 or (layout == "tp + sp" and not by_width) or (layout != "dp" and min(module.tokens) >= LENGTH):
-        return "unsplit", f"a rank holds {held:.0%} of the weights and {min(module.tokens)} of {LENGTH} tokens"
+    if held > 0.95 or (layout == "tp + sp" and not by_width) or (layout != "dp" and module.share > 0.6):
+        return "unsplit", f"a rank holds {held:.0%} of the weights and {module.share:.0%} of the tokens"
     return "exact", f"{held:.0%}"
 
 
