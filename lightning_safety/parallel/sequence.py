@@ -82,6 +82,7 @@ def split_sequence(stack: Stack, cut: Cut, positioned: set[nn.Module]) -> None:
                 args, kwargs = signature.with_first(cut.piece(hidden), args, kwargs)
             if (length := stack.length) is not None:
                 args, kwargs = signature.map(without_cache, args, kwargs)
+                args, kwargs = signature.map(lambda *named: _side_input(*named, length, cut), args, kwargs)
                 if block in positioned:
                     args, kwargs = signature.map(
                         lambda name, value: value if name in whole else _positions(name, value, length, cut),
@@ -117,6 +118,12 @@ def split_sequence(stack: Stack, cut: Cut, positioned: set[nn.Module]) -> None:
         finally:
             shape, stack.length = running.pop(), None
         return output if shape is None else _join_other_outputs(output, *shape, cut)
+
+
+def _side_input(name: str, value: Any, length: int, cut: Cut) -> Any:
+    """A rank's piece of the embeddings that some models hand to every block, beside the hidden states."""
+    per_token = isinstance(value, Tensor) and value.ndim == 3 and value.shape[1] == length
+    return cut.piece(value) if per_token and name.endswith(("_input", "original_hidden_states")) else value
 
 
 def _positions(name: str, value: Any, length: int, cut: Cut) -> Any:

@@ -23,7 +23,8 @@ LAYOUTS = {
     "tp + sp": {"tensor_parallel_size": 2, "sequence_parallel": True},
     "cp": {"context_parallel_size": 2},
 }
-LENGTH, RATE, TOLERANCE = 15, 0.1, 1e-3
+LENGTH, TOLERANCE = 15, 1e-3
+RATE = 100.0  # for a single step, whose smallest changes must not be lost in rounding the weights
 
 # Early onsets and short periods, so that a few layers hold every kind.
 PATTERNS = {
