@@ -86,15 +86,22 @@ def _change_input(branch: nn.Module, stack: Stack, change: Callable[[Tensor], Te
 
 def _change_output(branch: nn.Module, stack: Stack, change: Callable[[Tensor], Tensor]) -> None:
     """Change the hidden states, and a residual that is returned beside them."""
+    signature = Signature(branch)
 
-    def hook(_: nn.Module, __: Any, output: Any) -> Any:
+    def hook(_: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
         if stack.length is None:
             return output
-        if isinstance(output, Tensor):
-            return change(output)
-        return type(output)(change(value) if _alike(value, output[0]) else value for value in output)
+        hidden = signature.first(args, kwargs)
 
-    branch.register_forward_hook(hook)
+        def convert(value: Tensor) -> Tensor:
+            flattened = value.ndim < hidden.ndim
+            return change(value.unflatten(0, hidden.shape[:2])).flatten(0, 1) if flattened else change(value)
+
+        if isinstance(output, Tensor):
+            return convert(output)
+        return type(output)(convert(value) if _alike(value, output[0]) else value for value in output)
+
+    branch.register_forward_hook(hook, with_kwargs=True)
 
 
 def _alike(value: Any, hidden: Tensor) -> bool:

@@ -34,11 +34,13 @@ def connect_projections(
         if style.dim == 0:
             divide_output_width(unadapted(projection), mesh.tensor.size)
         if style == GATHER_OUTPUT:
-            projection.register_forward_hook(partial(_gather_features, mesh.tensor))
+            projection.register_forward_hook(partial(_gather_features, mesh.tensor), prepend=True)
         if style == SPLIT_INPUT:
             projection.register_forward_pre_hook(partial(_take_features, mesh.tensor))
         if style.dim == 1:
-            projection.register_forward_hook(partial(_add_up, mesh.tensor, stack, projection in scattering))
+            projection.register_forward_hook(
+                partial(_add_up, mesh.tensor, stack, projection in scattering), prepend=True
+            )
 
 
 def split_weights(block: nn.Module, plan: Plan, left_out: set[nn.Parameter], mesh: Mesh) -> None:

@@ -26,6 +26,7 @@ from lightning_safety.parallel.styles import Plan
 from lightning_safety.preflight.probe import Batch, Pass, batches, differences, first_stray
 from lightning_safety.preflight.twin import Twin, build_guide
 
+_ROUNDING = 1e-6
 _proved: set[Hashable] = set()
 
 
@@ -70,6 +71,8 @@ def _compare(model: Any, guide: nn.Module, plan: Plan, mesh: Mesh, options: Opti
         twin_plan = {part: style for module, style in plan.items() if (part := twin.of(module))}
         split = _run_split(twin.model, given, twin_plan, mesh, options)
     if difference := _agreed(next(differences(whole, split), None), mesh):
+        with _on_every_rank(Unproved, mesh):
+            _check_steady(Twin(model, guide, mesh.device, seed).model, given, whole)
         stray = _agreed(first_stray(whole, split, cut, mesh), mesh)
         what, error = difference if stray is None else (f"the output of {stray[1]}", stray[2])
         raise Inexact(f"{what} is the first to differ from the unsplit twin's, by {error:.1%}")
@@ -91,6 +94,14 @@ def _run_whole(model: nn.Module, given: list[Batch]) -> Pass:
     if not all(tensor.isfinite().all() for tensor in (loss, *whole.gradients.values())):
         raise ValueError("its results with random weights are not finite")
     return whole
+
+
+def _check_steady(model: nn.Module, given: list[Batch], whole: Pass) -> None:
+    """A difference says nothing about a twin that blows up the last bits of its weights as much."""
+    for parameter in filter(torch.is_floating_point, model.parameters()):
+        parameter.data *= 1 + torch.randn_like(parameter) * _ROUNDING
+    if any(differences(whole, _run_whole(model, given))):
+        raise ValueError("with random weights, rounding alone changes its results")
 
 
 def _run_split(model: nn.Module, given: list[Batch], plan: Plan, mesh: Mesh, options: Options) -> Pass:

@@ -102,9 +102,10 @@ class Twin:
         if not isinstance(real, nn.Parameter) or not real.is_floating_point():
             values = small.detach().to(self._device, torch.float32 if real.is_floating_point() else None, copy=True)
             return nn.Parameter(values, requires_grad=False) if isinstance(real, nn.Parameter) else values
-        # No norm is all ones and no bias or adapter all zeros, which would hide mistakes.
+        # No norm is all ones and no bias or adapter all zeros, which would hide mistakes. Matrices are weak
+        # enough for rounding not to grow from layer to layer.
         noise = torch.randn(small.shape, generator=self._generator, dtype=torch.float32, device="cpu")
-        values = noise / small.shape[-1] ** 0.5 if small.ndim > 1 else noise / 10 + ("bias" not in name)
+        values = noise / (2 * small.shape[-1] ** 0.5) if small.ndim > 1 else noise / 10 + ("bias" not in name)
         return nn.Parameter(values.to(self._device))
 
     def _resized(self, size: Any) -> Any:
