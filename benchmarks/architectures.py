@@ -24,7 +24,7 @@ from tests.support import ranks
 from tests.support.architectures import FAMILIES, LAYOUTS, trial
 
 PER_LAUNCH = 60
-GOOD = ("exact", "refused", "no toy")
+GOOD = ("exact", "barely split", "refused", "no toy")
 MARK = "<!-- Written by benchmarks/architectures.py from here on. -->"
 
 
@@ -80,7 +80,7 @@ def table(found):
     head = ["| {} | " + " | ".join(LAYOUTS) + " |", "|---" * (len(LAYOUTS) + 1) + "|"]
     lines = [MARK, "", f"With transformers {transformers.__version__}, {len(built)} architectures:", ""]
     lines += [head[0].format("verdict"), head[1]]
-    lines += [f"| {verdict} | {' | '.join(str(c[verdict]) for c in counts)} |" for verdict in ("exact", "refused")]
+    lines += [f"| {verdict} | {' | '.join(str(c[verdict]) for c in counts)} |" for verdict in GOOD[:-1]]
     others = (sum(number for verdict, number in c.items() if verdict not in GOOD) for c in counts)
     lines += [f"| wrong, unsplit, hung or crashed | {' | '.join(map(str, others))} |", ""]
     lines += [head[0].format("`model_type`"), head[1]]

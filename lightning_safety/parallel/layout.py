@@ -1,5 +1,6 @@
 """Deciding what is split how, refusing what cannot be, and saying so in a few lines."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from torch import nn
@@ -94,7 +95,9 @@ def describe_stacks(splits: dict[Stack, Split], options: Options) -> list[str]:
         name, first = next(iter(stack.blocks.items()))
         parts = [f"{len(stack.blocks)} x {type(first).__name__} sharded"]
         if split.plan:
-            parts.append(f"{len(split.plan)} projections split in {options.tensor_parallel_size}")
+            share = _weights(split.plan) / _weights(stack.blocks.values())
+            size = options.tensor_parallel_size
+            parts.append(f"{len(split.plan)} projections split in {size} ({share:.0%} of the weights)")
         if split.sequence:
             parts.append(f"sequence split in {pieces}")
             whole = {type(branch).__name__ for block in stack.blocks.values() for branch in whole_branches(block)}
@@ -105,3 +108,7 @@ def describe_stacks(splits: dict[Stack, Split], options: Options) -> list[str]:
             parts.append("recomputed selectively" if options.activation_checkpointing == "selective" else "recomputed")
         lines.append(f"{name.rpartition('.')[0] or stack.title}: {', '.join(parts)}")
     return lines
+
+
+def _weights(modules: Iterable[nn.Module]) -> int:
+    return sum(parameter.numel() for module in modules for parameter in module.parameters())

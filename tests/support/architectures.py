@@ -143,7 +143,7 @@ class Module(L.LightningModule):
 
 
 def trial(family, layout, auto=transformers.AutoModelForCausalLM, **options):
-    """Call on two ranks. Returns a verdict (exact, refused, wrong, unsplit, crashed or no toy) and its detail."""
+    """Call on two ranks. Returns a verdict, such as ``exact``, ``refused`` or ``wrong``, and its detail."""
     try:
         model = tiny(family, auto)
         wanted = plain_update(model)
@@ -172,9 +172,13 @@ def _check_split(module, layout):
     weights = [weight for weight in module.parameters() if isinstance(weight, DTensor)]
     held = sum(weight.to_local().numel() for weight in weights) / sum(weight.numel() for weight in module.parameters())
     by_width = [w for w in weights if "tensor" in w.device_mesh.mesh_dim_names and w.placements[-1].is_shard()]
-    if held > 0.95 or (layout == "tp + sp" and not by_width) or (layout != "dp" and module.share > 0.6):
+    if (
+        (layout == "dp" and held > 0.6)
+        or (layout == "tp + sp" and not by_width)
+        or (layout != "dp" and module.share > 0.6)
+    ):
         return "unsplit", f"a rank holds {held:.0%} of the weights and {module.share:.0%} of the tokens"
-    return "exact", f"{held:.0%}"
+    return "exact" if held < 0.9 else "barely split", f"{held:.0%}"
 
 
 def _line(error):
