@@ -1,6 +1,6 @@
 """Time and memory of ``lightning-safety diagnose`` on logs of two sizes and several shapes.
 
-python benchmarks/diagnose.py [--megabytes 1000]
+python benchmarks/diagnose.py [--megabytes 1000] [--shapes training one-line]
 """
 
 import argparse
@@ -34,10 +34,10 @@ def tracebacks(step: int) -> str:
 
 
 SHAPES = {
-    "training output": training,
-    "the same on one line": lambda step: " ".join(training(step).split()) + " ",
-    "nothing but tracebacks": tracebacks,
-    "random text on one line": lambda step: base64.b64encode(random.randbytes(300)).decode(),
+    "training": training,
+    "one-line": lambda step: " ".join(training(step).split()) + " ",
+    "tracebacks": tracebacks,
+    "random": lambda step: base64.b64encode(random.randbytes(300)).decode(),
 }
 
 
@@ -64,15 +64,17 @@ def write(path: Path, text: bytes, megabytes: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--megabytes", type=int, default=1000)
-    large = parser.parse_args().megabytes
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
+    options = parser.parse_args()
+    large = options.megabytes
     random.seed(0)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "job.log")
         write(path, b"", 0)
         print(f"start-up: {measure(path)[0]:.2f} s")
         print(f"{'log':26}{'seconds':>9}{'CPU':>7}{'peak MB':>9}{'CPU / that of a quarter':>25}")
-        for name, piece in SHAPES.items():
-            text = "".join(map(piece, range(10_000))).encode()[:1_000_000]
+        for name in options.shapes:
+            text = "".join(map(SHAPES[name], range(10_000))).encode()[:1_000_000]
             write(path, text, large // 4)
             quarter = measure(path)[1]
             write(path, text, large)
