@@ -36,9 +36,9 @@ class FlopModel:
             seen = real.cumsum(-1) * real
         else:
             seen = (rows.positions + 1) * real
-        flops = real.sum() * float(self.per_token)
+        flops = real.sum().float() * self.per_token
         for window, cost in self.per_pair.items():
-            flops += (seen if window is None else seen.clamp(max=window)).sum() * float(cost)
+            flops += (seen if window is None else seen.clamp(max=window)).sum().float() * cost
         return flops
 
 
