@@ -16,6 +16,7 @@ from lightning_safety.callbacks.stopping import Stop, stop_together
 from lightning_safety.compat import lightning_steps
 from lightning_safety.compat.lightning_signals import widen_search_for_last
 from lightning_safety.control.channel import Channel
+from lightning_safety.control.protocol import StepControl
 
 Report = dict[str, float]
 UNKNOWN = math.nan
@@ -85,6 +86,8 @@ class Monitor(Callback):
                 if not isinstance(callback, Checkpoint):
                     callback.on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
             pl_module.on_train_batch_end(outputs, batch, batch_idx)
+            if not isinstance(trainer.precision_plugin, StepControl):  # our strategy keeps its own place
+                lightning_steps.count_batch_as_done(trainer)
             stop_together(trainer, step.stop)
 
     @override

@@ -51,3 +51,11 @@ def around_fetch(trainer: Trainer) -> tuple[Method, Method]:
 
 def collective_timeout(trainer: Trainer) -> timedelta | None:
     return getattr(trainer.strategy, "_timeout", None)
+
+
+def count_batch_as_done(trainer: Trainer) -> None:
+    """For a run that saves in ``on_train_batch_end`` and then stops. Lightning 2.4 would resume one batch early."""
+    loop = trainer.fit_loop.epoch_loop
+    if not hasattr(loop, "restarted_on_train_batch_end"):
+        loop.batch_progress.increment_completed()
+        loop._batches_that_stepped += 1
