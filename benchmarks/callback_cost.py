@@ -99,7 +99,7 @@ def main() -> None:
     parser.add_argument("--devices", type=int, default=2)
     parser.add_argument("--log-every", type=int, default=10)
     parser.add_argument("--width", type=int, default=128, help="the model's hidden size")
-    parser.add_argument("--tokens", type=int, default=1536, help="per rank and step")
+    parser.add_argument("--tokens", type=int, default=1024, help="per rank and step")
     parser.add_argument("--steps", type=int, default=20, help="in each fit")
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()

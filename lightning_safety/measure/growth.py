@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-import numpy as np
-
 # Short windows catch a fast leak in time, and long ones find a slow leak under noise.
 WINDOWS = (12, 48, 192, 768, 3072)
 # Allocators and caches settle by less than this.
@@ -22,10 +20,11 @@ class Trend:
     """The latest readings of some memory, one for each step."""
 
     def __init__(self) -> None:
-        self._readings = np.empty(0)
+        self._readings: list[float] = []
 
     def add(self, size: float) -> None:
-        self._readings = np.append(self._readings[1 - WINDOWS[-1] :], size)
+        self._readings.append(size)
+        del self._readings[: -WINDOWS[-1]]
 
     def growth(self) -> Growth | None:
         """None until there are enough readings."""
@@ -40,11 +39,12 @@ class Trend:
         return steady or Growth(self._rate(min(WINDOWS[1], available)))
 
     def recent_peak(self) -> float:
-        return float(self._readings[-WINDOWS[0] :].max())
+        return max(self._readings[-WINDOWS[0] :])
 
     def _floors(self, length: int) -> list[float]:
         """The lowest reading in each quarter of a window: what was kept, whatever came and went on top of it."""
-        return self._readings[-length:].reshape(4, -1).min(axis=1).tolist()
+        window, quarter = self._readings[-length:], length // 4
+        return [min(window[start : start + quarter]) for start in range(0, length, quarter)]
 
     def _rises(self, length: int) -> list[float]:
         first, second, third, last = self._floors(length)
@@ -54,7 +54,9 @@ class Trend:
         return self._rises(length)[1] / (length // 4)  # a single jump is in one of three rises, and not their median
 
     def _is_steady(self, length: int) -> bool:
+        if self._readings[-1] - self._readings[-length] < SMALLEST_RISE / 4:  # the usual case, at no cost
+            return False
         least, median, _ = self._rises(length)
         if 4 * median < SMALLEST_RISE or least < median / 3:
             return False
-        return self._floors(length)[-1] > self._readings[-4 * length : -length // 2].max()
+        return self._floors(length)[-1] > max(self._readings[-4 * length : -length // 2])

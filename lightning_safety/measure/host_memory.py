@@ -1,5 +1,6 @@
 """Host memory: the limit that would kill this process, and what the process and its loader workers hold."""
 
+import io
 import multiprocessing
 import os
 import re
@@ -11,6 +12,7 @@ import psutil
 
 MEMBERSHIP = Path("/proc/self/cgroup")
 CGROUPS = Path("/sys/fs/cgroup")
+_HELD = re.compile(rb"RssAnon:\s+(\d+).*?RssShmem:\s+(\d+)", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -95,6 +97,8 @@ class Footprint:
 
 def _held(pid: int) -> int:
     """A process's resident bytes, without mapped files where the system tells them apart."""
-    if psutil.LINUX and (sizes := re.findall(rb"Rss(?:Anon|Shmem):\s+(\d+)", Path(f"/proc/{pid}/status").read_bytes())):
-        return 1024 * sum(map(int, sizes))
+    if psutil.LINUX:
+        with io.FileIO(f"/proc/{pid}/status") as status:  # in every step, so without pathlib's and a buffer's cost
+            if sizes := _HELD.search(status.readall()):
+                return 1024 * (int(sizes[1]) + int(sizes[2]))
     return psutil.Process(pid).memory_info().rss
