@@ -95,6 +95,11 @@ CASES = [
 ]
 TOYS = [("deep toy Llama", 4, 256), ("wordy toy Qwen2", 2, 256), ("toy Mixtral", 2, 256)]
 CPU_CASES = [Case(*shape, layout, precision="32-true") for shape in TOYS for layout in ({}, RECOMPUTED)]
+CPU_CASES += [
+    Case(*TOYS[0], devices=2, precision="32-true"),
+    Case(*TOYS[0], {"tensor_parallel_size": 2, "sequence_parallel": True}, devices=2, precision="32-true"),
+    Case(*TOYS[1], FUSED | {"context_parallel_size": 2}, devices=2, precision="32-true"),
+]
 
 
 def predict(case):
@@ -224,9 +229,10 @@ def compare_on_cpu():
     print("| case | predicted (MiB) | real (MiB) | error |", "|---" * 4 + "|", sep="\n")
     worst = 0.0
     for case in CPU_CASES:
-        predicted, (real,) = 1024 * predict(case)["gpu_gib"], ranks.run(1, peak_on_cpu, case)
-        worst = max(worst, abs(error := predicted / (1024 * real) - 1))
-        print(f"| {case.name} | {predicted:.1f} | {1024 * real:.1f} | {error:+.1%} |")
+        # The ranks hold the same, but the profiler misses what gloo's threads release, which can only add.
+        predicted, real = predict(case)["gpu_gib"], min(ranks.run(case.devices, peak_on_cpu, case))
+        worst = max(worst, abs(error := predicted / real - 1))
+        print(f"| {case.name} | {1024 * predicted:.1f} | {1024 * real:.1f} | {error:+.1%} |")
     return worst
 
 

@@ -25,7 +25,7 @@ def predicted(config, rows, length, devices=1, precision="32-true", job=None, **
 @pytest.mark.parametrize(
     "case",
     [
-        *memory_plan.CPU_CASES[::3],
+        *memory_plan.CPU_CASES[0:4:3],
         Case("wordy toy Qwen2", 2, 256, {"fused_loss": True}, precision="32-true"),
         Case("toy Mixtral", 1, 128, accumulation=2, precision="32-true"),
         Case("toy Mixtral", 1, 8, precision="32-true"),  # the optimizer's step is the peak
