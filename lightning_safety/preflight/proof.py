@@ -22,6 +22,7 @@ from lightning_safety.parallel.loss_logits import Unfusable
 from lightning_safety.parallel.options import Options
 from lightning_safety.parallel.parallelize import parallelize
 from lightning_safety.parallel.sequence import Cut
+from lightning_safety.parallel.session import Session
 from lightning_safety.parallel.styles import Plan
 from lightning_safety.preflight.probe import Batch, Pass, batches, differences, first_stray
 from lightning_safety.preflight.twin import Twin, build_guide
@@ -67,9 +68,11 @@ def _compare(model: Any, guide: nn.Module, plan: Plan, mesh: Mesh, options: Opti
     if not mesh.channel.any([twin.patched or key not in _proved])[0]:
         return covered
 
+    with _on_every_rank(Unproved, mesh):  # the twin's sizes may not suit the mesh, though the model's do
+        twin_plan = {part: style for module, style in plan.items() if (part := twin.of(module)) is not None}
+        session = parallelize(twin.model, mesh, options, twin_plan)
     with _on_every_rank(Inexact, mesh, twin.model):
-        twin_plan = {part: style for module, style in plan.items() if (part := twin.of(module))}
-        split = _run_split(twin.model, given, twin_plan, mesh, options)
+        split = _run_split(twin.model, given, session)
     if difference := _agreed(next(differences(whole, split), None), mesh):
         with _on_every_rank(Unproved, mesh):
             _check_steady(Twin(model, guide, mesh.device, seed).model, given, whole)
@@ -104,8 +107,8 @@ def _check_steady(model: nn.Module, given: list[Batch], whole: Pass) -> None:
         raise ValueError("with random weights, rounding alone changes its results")
 
 
-def _run_split(model: nn.Module, given: list[Batch], plan: Plan, mesh: Mesh, options: Options) -> Pass:
-    split, session = Pass(), parallelize(model, mesh, options, plan)
+def _run_split(model: nn.Module, given: list[Batch], session: Session) -> Pass:
+    split = Pass()
     with session.step(session.agree(Place.SETUP), backward_follows=True):
         loss = split.forward(model, given)
     session.finish_forward()

@@ -34,3 +34,19 @@ def test_a_redirected_module_calls_us_and_the_model_keeps_its_config(implementat
     real = attention.redirect(module, lambda *args, **kwargs: calls.append(1) or real(*args, **kwargs))
     assert model(tokens).logits.equal(expected)
     assert (calls, attention.implementation(model)) == ([1], implementation)
+
+
+def test_a_module_that_builds_masks_still_finds_the_real_implementation():
+    module = models.model(attn_implementation="sdpa").model.layers[0].self_attn
+    attention.redirect(module, print, builds_masks=True)
+    assert attention.implementation(module) in ("eager", "sdpa")
+    assert attention.redirect(module, repr) is print
+
+
+def test_a_transposed_linear_layer_takes_a_narrower_weight():
+    layer = models.model("gpt2").transformer.h[0].mlp.c_fc
+    assert compat.is_transposed_linear(layer)
+    expected = layer(tokens := torch.randn(3, 32)).chunk(2, -1)[0]
+    layer.weight.data, layer.bias.data = layer.weight.chunk(2, 1)[0].detach(), layer.bias.chunk(2)[0].detach()
+    compat.divide_output_width(layer, 2)
+    torch.testing.assert_close(layer(tokens), expected)
