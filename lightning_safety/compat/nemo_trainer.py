@@ -5,6 +5,10 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 
+def is_automodel(module: object) -> bool:
+    return any(kind.__name__ == "HFAutoModelForCausalLM" for kind in type(module).__mro__)
+
+
 def given_arguments(built: object) -> dict[str, Any]:
     """The arguments that a ``nemo_run.Config`` holds, or that one of NeMo's objects remembers being built with."""
     return getattr(getattr(built, "__io__", built), "__arguments__", {})

@@ -13,7 +13,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.precision import Precision
 from lightning.pytorch.strategies import StrategyRegistry
 from lightning.pytorch.trainer.states import TrainerFn
-from lightning.pytorch.utilities import rank_zero_info
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from lightning.pytorch.utilities.types import STEP_OUTPUT
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -21,6 +21,7 @@ from typing_extensions import override
 
 from lightning_safety.compat.lightning_cli import cli_optimizer_follows
 from lightning_safety.compat.lightning_trainer import avoid_inference_mode
+from lightning_safety.compat.nemo_trainer import is_automodel, undo_peft_takeover
 from lightning_safety.parallel.loss import try_losses
 from lightning_safety.parallel.options import Options
 from lightning_safety.strategies.checkpointing import CheckpointingStrategy
@@ -122,6 +123,9 @@ class FSDP2SafeStrategy(CheckpointingStrategy):
         module, options = trainer.lightning_module, replace(self._options, precision=self.precision_plugin.precision)
         trainer.accelerator.setup(trainer)
         avoid_inference_mode(trainer)
+        if is_automodel(module):
+            undo_peft_takeover(trainer)
+            self._meet_automodel()
 
         lines = []
         if (prepared := earlier_preparation(module, self._mesh, options)) is None:
@@ -165,6 +169,12 @@ class FSDP2SafeStrategy(CheckpointingStrategy):
     @override
     def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
         return super().backward(self._steps.weigh(closure_loss), optimizer, *args, **kwargs)
+
+    def _meet_automodel(self) -> None:
+        rank_zero_warn(
+            "Under this strategy NeMo's AutoResume does not find the checkpoints, and loss_mask does not weight the "
+            "loss. Use apply() or AutomodelStrategy from lightning_safety.integrations.nemo."
+        )
 
     def _start_loop(self) -> None:
         self._count_metrics_once()

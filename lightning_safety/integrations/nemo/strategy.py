@@ -4,12 +4,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities.types import STEP_OUTPUT
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_safety.compat.nemo_trainer import given_arguments, undo_peft_takeover
+from lightning_safety.compat.nemo_trainer import given_arguments, is_automodel
 from lightning_safety.integrations.nemo.lora import describe_adapter
 from lightning_safety.strategies import FSDP2SafeStrategy
 from lightning_safety.strategies.checkpointing import PathLike
@@ -39,13 +39,25 @@ class AutomodelStrategy(FSDP2SafeStrategy, _CountsLabels):
     """
 
     @override
+    def connect(self, model: LightningModule) -> None:
+        if not is_automodel(model):
+            raise ValueError(
+                f"Under NeMo, fsdp2_safe trains HFAutoModelForCausalLM, and this model is {type(model).__name__}. "
+                "A Megatron model needs MegatronStrategy; any other LightningModule takes FSDP2SafeStrategy."
+            )
+        super().connect(model)
+
+    @override
+    def _meet_automodel(self) -> None:
+        """Nothing to warn of."""
+
+    @override
     def setup(self, trainer: Trainer) -> None:
         if (restore := getattr(self, "restore_config", None)) is not None:
             raise ValueError(
                 f"AutoResume's restore_config names {restore.path}, which only MegatronStrategy loads. Start from "
                 "other weights with model_name, or continue a run with resume_from_path."
             )
-        undo_peft_takeover(trainer)
         for callback in trainer.checkpoint_callbacks:
             if hasattr(callback, "save_optim_on_train_end"):
                 self._keep_resumable(callback)

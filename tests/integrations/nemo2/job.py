@@ -60,12 +60,16 @@ def recipe(assets, folder, *, peft="none", steps=4, rows=4, accumulate=1):
 @dataclass
 class Result:
     losses: dict = field(default_factory=dict)  # by step, as NeMo logs them
+    tokens: list = field(default_factory=list)  # by step, what NeMo divides by the time for its tps
     weights: dict = field(default_factory=dict)
 
 
 class Recorder(lightning.Callback):
     def __init__(self):
         self.result = Result()
+
+    def on_before_optimizer_step(self, trainer, module, optimizer):
+        self.result.tokens.append(module.n_tok)
 
     def on_train_batch_end(self, trainer, module, outputs, batch, index):
         if (index + 1) % trainer.accumulate_grad_batches == 0:

@@ -9,7 +9,7 @@ from nemo.utils.exp_manager import TimingCallback
 from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy
 
 from lightning_safety import FSDP2SafeStrategy, Watchdog, safety_callbacks
-from lightning_safety.integrations.nemo import apply
+from lightning_safety.integrations.nemo import AutomodelStrategy, apply
 
 OURS = [type(callback) for callback in safety_callbacks()]
 LAYOUT = {"tensor_parallel_size": 2, "context_parallel_size": 2, "sequence_parallel": True}
@@ -83,6 +83,11 @@ def test_a_bad_option_is_refused_and_the_recipe_stays_as_it_was(recipe, bad, mes
 def test_a_megatron_recipe_is_refused():
     with pytest.raises(ValueError, match=r"Megatron recipe.*HFAutoModelForCausalLM"):
         apply(llm.recipes.llama3_8b.finetune_recipe())
+
+
+def test_the_strategy_refuses_a_megatron_model_that_an_override_gives_it():
+    with pytest.raises(ValueError, match=r"this model is LlamaModel\. A Megatron model needs"):
+        AutomodelStrategy().connect(llm.LlamaModel(llm.Llama3Config8B()))
 
 
 def test_another_model_is_refused(recipe):

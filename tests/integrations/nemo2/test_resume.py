@@ -9,6 +9,7 @@ from nemo import lightning as nl
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
+from lightning_safety import FSDP2SafeStrategy
 from lightning_safety.checkpoint.export import export
 from lightning_safety.integrations.nemo import apply
 from tests.integrations.nemo2 import job
@@ -89,6 +90,20 @@ def test_a_lora_run_does_not_resume_from_a_full_one(assets, tmp_path):
     ranks.run(1, train, assets, tmp_path, steps=2)
     [outcome] = ranks.launch(1, train, assets, tmp_path, peft="lora")
     assert "lora_a" in outcome.error
+
+
+def resume_under_the_plain_strategy(assets, folder):
+    recipe = job.recipe(assets, ".", peft="lora")
+    recipe.trainer.strategy = nemo_run.Config(FSDP2SafeStrategy)
+    recipe.resume.resume_from_path = str(last_checkpoint(folder))
+    with pytest.warns(UserWarning, match="Use apply"):
+        return job.train(recipe)
+
+
+def test_the_plain_strategy_points_to_the_integration_and_does_not_start_again(assets, tmp_path):
+    ranks.run(1, train, assets, tmp_path, peft="lora", steps=2)
+    [result] = ranks.run(1, resume_under_the_plain_strategy, assets, tmp_path)
+    assert_continues(result, job.without_us(assets, peft="lora"))
 
 
 def restore_weights(recipe):

@@ -2,6 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from nemo.automodel.loss import linear_ce
+from nemo.collections.llm import SquadHFDataModule
 from nemo.collections.llm.gpt.model import hf_auto_model_for_causal_lm
 
 from lightning_safety.integrations.nemo import apply
@@ -48,6 +49,25 @@ def test_accumulated_batches_are_weighted_by_their_loss_mask(assets):
 def test_batch_weighting_gives_nemos_own_mean_of_means(assets):
     results = ranks.run(2, train, assets, {"loss_weighting": "batch"}, rows=1, accumulate=2)
     assert_same(results, ranks.run(2, train, assets, rows=1, accumulate=2)[0])
+
+
+def test_nemos_token_rate_counts_each_batch_once(assets):
+    result, *_ = ranks.run(4, train, assets, {"context_parallel_size": 2}, rows=1, accumulate=2, steps=2)
+    assert result.tokens == ranks.run(1, train, assets, rows=1, accumulate=4, steps=2)[0].tokens
+
+
+def train_with_half_the_rows_masked(assets, options, rows):
+    def mask_odd_rows(self, question):
+        row = format_row(self, question)
+        return row | {"loss_mask": [0] * len(row["loss_mask"])} if int(question["id"]) % 2 else row
+
+    format_row, SquadHFDataModule.formatting_prompts_func = SquadHFDataModule.formatting_prompts_func, mask_odd_rows
+    return train(assets, options, rows=rows)
+
+
+def test_a_rank_whose_labels_are_all_masked_adds_nothing(assets):
+    [expected] = ranks.run(1, train_with_half_the_rows_masked, assets, None, rows=4)
+    assert_same(ranks.run(2, train_with_half_the_rows_masked, assets, {}, rows=2), expected)
 
 
 def test_the_recipes_own_bfloat16_gives_its_losses(assets):
