@@ -15,6 +15,8 @@ from lightning_safety.compat.transformers_models import is_transposed_linear
 _ATTENTION = re.compile(r"(Attention|Attn)\d*$")
 _OTHER_MIXERS = re.compile(r"(Mixer|Indexer|Compressor)$")
 _WORDS_OF_A_LINEAR = {"weight", "bias", "T", "F", "nn", "functional", "linear", "to", "dtype"}
+# NeMo's LoRA does not wrap a linear layer, but gives it the adapter as children and a longer forward.
+_WORDS_OF_INLINE_LORA = {"lora_a", "lora_b", "scale", "dropout", "dropout_position", "getattr", "forward"}
 
 
 def mentions(module: nn.Module, words: str) -> bool:
@@ -46,7 +48,8 @@ def features(projection: nn.Module) -> tuple[int, int] | None:
     base = unadapted(projection)
     if is_transposed_linear(base):
         return base.weight.shape[1], base.weight.shape[0]
-    if isinstance(base, nn.Linear) and set(_words(type(base)).split()) <= _WORDS_OF_A_LINEAR:
+    allowed = _WORDS_OF_A_LINEAR | (_WORDS_OF_INLINE_LORA if hasattr(base, "lora_a") else set())
+    if isinstance(base, nn.Linear) and set(_words(type(base)).split()) <= allowed:
         return base.weight.shape[0], base.weight.shape[1]
     return None
 

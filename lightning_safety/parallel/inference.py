@@ -42,7 +42,7 @@ def complete_plan(block: nn.Module, own: Plan, hidden: int, size: int) -> Plan:
 
 
 def _parents(module: nn.Module) -> Iterator[nn.Module]:
-    if unadapted(module) is module:
+    if unadapted(module) is module and features(module) is None:  # adapters are split with their layer
         yield module
         for name, child in module.named_children():
             if not _ROUTERS.search(name):

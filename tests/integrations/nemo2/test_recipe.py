@@ -86,8 +86,9 @@ def test_a_megatron_recipe_is_refused():
 
 
 def test_the_strategy_refuses_a_megatron_model_that_an_override_gives_it():
+    model = llm.LlamaModel(llm.Llama3Config8B(apply_rope_fusion=False))
     with pytest.raises(ValueError, match=r"this model is LlamaModel\. A Megatron model needs"):
-        AutomodelStrategy().connect(llm.LlamaModel(llm.Llama3Config8B()))
+        AutomodelStrategy().connect(model)
 
 
 def test_another_model_is_refused(recipe):

@@ -1,8 +1,8 @@
+import lightning
 import pytest
 import torch
 import torch.nn.functional as F
 from nemo.automodel.loss import linear_ce
-from nemo.collections.llm import SquadHFDataModule
 from nemo.collections.llm.gpt.model import hf_auto_model_for_causal_lm
 
 from lightning_safety.integrations.nemo import apply
@@ -56,18 +56,21 @@ def test_nemos_token_rate_counts_each_batch_once(assets):
     assert result.tokens == ranks.run(1, train, assets, rows=1, accumulate=4, steps=2)[0].tokens
 
 
-def train_with_half_the_rows_masked(assets, options, rows):
-    def mask_odd_rows(self, question):
-        row = format_row(self, question)
-        return row | {"loss_mask": [0] * len(row["loss_mask"])} if int(question["id"]) % 2 else row
+class MaskOddRows(lightning.Callback):
+    def on_train_batch_start(self, trainer, module, batch, index):
+        rows = torch.arange(4)[trainer.global_rank :: trainer.world_size]  # as the sampler deals them
+        batch["loss_mask"][rows % 2 == 1] = 0
 
-    format_row, SquadHFDataModule.formatting_prompts_func = SquadHFDataModule.formatting_prompts_func, mask_odd_rows
-    return train(assets, options, rows=rows)
+
+def train_with_half_the_rows_masked(assets, with_us, rows):
+    recipe = job.recipe(assets, ".", rows=rows)
+    recipe.trainer.callbacks.append(MaskOddRows())
+    return job.train(apply(recipe) if with_us else recipe)
 
 
 def test_a_rank_whose_labels_are_all_masked_adds_nothing(assets):
-    [expected] = ranks.run(1, train_with_half_the_rows_masked, assets, None, rows=4)
-    assert_same(ranks.run(2, train_with_half_the_rows_masked, assets, {}, rows=2), expected)
+    [expected] = ranks.run(1, train_with_half_the_rows_masked, assets, with_us=False, rows=4)
+    assert_same(ranks.run(2, train_with_half_the_rows_masked, assets, with_us=True, rows=2), expected)
 
 
 def test_the_recipes_own_bfloat16_gives_its_losses(assets):
