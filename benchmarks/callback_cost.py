@@ -2,9 +2,9 @@
 
     python benchmarks/callback_cost.py [--strategy ddp] [--devices 1] [--log-every 1]
 
-Short fits of a small Llama, with clipping, take turns with and without ``safety_callbacks()``. One percent drowns in the
-noise of whole steps. So each step's forward, backward and weight update are timed and taken off, and what is left, the
-time around them, is compared. CPU time counts every thread of rank 0; wall time adds the waits for other ranks.
+Short fits of a small Llama, with clipping, take turns with and without ``safety_callbacks()``. One percent drowns in
+the noise of whole steps. So each step's forward, backward and weight update are timed and taken off, and what is left,
+the time around them, is compared. CPU time counts every thread of rank 0; wall time adds the waits for other ranks.
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Draw the manual's picture from the metrics of a run of examples/monitor_ddp.py.
 
-    python benchmarks/plot_monitors.py lightning_logs/version_0/metrics.csv docs/monitors.png
+python benchmarks/plot_monitors.py lightning_logs/version_0/metrics.csv docs/monitors.png
 """
 
 import csv

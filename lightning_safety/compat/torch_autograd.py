@@ -1,6 +1,7 @@
 """What autograd knows and has no public word for."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,18 +32,18 @@ def scale_all(tensors: Sequence[Tensor], factor: Tensor) -> None:
 def note_count(mean: Tensor, count: Tensor) -> Tensor:
     """Let ``cross_entropy_count`` find the count behind a mean that torch's cross-entropy did not take."""
     if mean.grad_fn is not None:
-        mean.grad_fn.metadata[_COUNT] = count
+        mean.grad_fn.metadata[_COUNT] = count  # type: ignore[index]
     return mean
 
 
 def cross_entropy_count(loss: Tensor) -> Tensor | None:
     """The number that torch's cross-entropy divided by on the way to ``loss``, if it was involved."""
-    nodes = [loss.grad_fn]
+    nodes: list[Any] = [loss.grad_fn]
     for _ in range(_STEPS_AFTER_THE_MEAN):
         for node in nodes:
             if node is not None and _COUNT in node.metadata:
                 return node.metadata[_COUNT]
-            if type(node).__name__.startswith("NllLoss") and node._saved_reduction == 1:  # type: ignore[union-attr]
-                return node._saved_total_weight  # type: ignore[union-attr]
+            if type(node).__name__.startswith("NllLoss") and node._saved_reduction == 1:
+                return node._saved_total_weight
         nodes = [earlier for node in nodes if node is not None for earlier, _ in node.next_functions]
     return None

@@ -20,7 +20,7 @@ def ensure_mean(mesh: DeviceMesh) -> None:
     if torch.__version__ < "2.8":
         _summing.update(mesh.get_all_groups())
         _fsdp_collectives._get_gradient_divide_factors = _divide_afterwards  # type: ignore[assignment]
-        _fsdp_param_group.foreach_reduce = _reduce_without_events
+        _fsdp_param_group.foreach_reduce = _reduce_without_events  # type: ignore[assignment]
 
 
 def _divide_afterwards(shards: dist.ProcessGroup, replicas: dist.ProcessGroup | None, *others: Any) -> Any:

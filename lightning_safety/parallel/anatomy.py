@@ -21,7 +21,7 @@ _WORDS_OF_INLINE_LORA = {"lora_a", "lora_b", "scale", "dropout", "dropout_positi
 
 def mentions(module: nn.Module, words: str) -> bool:
     """Whether the module's forward, or a method that it calls, uses attributes whose names match, in a row."""
-    return re.search(f" (?:{words}) ", _words(type(module))) is not None
+    return re.search(f" (?:{words}) ", _words(module)) is not None
 
 
 def attention_modules(module: nn.Module) -> list[nn.Module]:
@@ -49,7 +49,7 @@ def features(projection: nn.Module) -> tuple[int, int] | None:
     if is_transposed_linear(base):
         return base.weight.shape[1], base.weight.shape[0]
     allowed = _WORDS_OF_A_LINEAR | (_WORDS_OF_INLINE_LORA if hasattr(base, "lora_a") else set())
-    if isinstance(base, nn.Linear) and set(_words(type(base)).split()) <= allowed:
+    if isinstance(base, nn.Linear) and set(_words(base).split()) <= allowed:
         return base.weight.shape[0], base.weight.shape[1]
     return None
 
@@ -72,8 +72,13 @@ def _relates_tokens(module: nn.Module) -> bool:
     return is_attention(module) and not attention_modules(module)
 
 
+def _words(module: nn.Module) -> str:
+    kind: type = type(module)
+    return _words_of_class(kind)
+
+
 @cache
-def _words(kind: type) -> str:
+def _words_of_class(kind: type) -> str:
     return f" {' '.join(_names_in(kind, 'forward', set()))} "
 
 

@@ -44,8 +44,9 @@ def fuse_loss(model: Any, mesh: Mesh, options: Options) -> None:
     def forward(inner: Forward, *args: Any, **kwargs: Any) -> Any:
         given = signature.named(args, kwargs)
         labelled = given.get("labels") is not None
-        if labelled and causal and is_needless(mask := kwargs.get("attention_mask"), given, model.config):
-            kwargs["attention_mask"] = torch.ones_like(mask)  # with none, the positions would be read as packing
+        if labelled and causal and is_needless(kwargs.get("attention_mask"), given, model.config):
+            # With no mask at all, the positions would be read as packing.
+            kwargs["attention_mask"] = torch.ones_like(kwargs["attention_mask"])
         if labelled and "skip_logits" in signature.names:  # Liger's forward, which then leaves the loss to us
             kwargs["skip_logits"] = False
         running.append(_Fusion(type(model).__name__, mesh, options) if labelled else None)

@@ -70,7 +70,8 @@ def _default_plan(stack: Stack, size: int) -> Plan:
     # Nothing is inferred for a tower that text does not reach, since the proof runs on text.
     if "input_ids" not in inspect.signature(stack.base.forward).parameters:
         return own
-    hidden, plan = setting(stack.base.config, "hidden_size"), {}
+    hidden = setting(stack.base.config, "hidden_size")
+    plan: Plan = {}
     for block in stack.blocks.values():
         plan |= complete_plan(block, own, hidden, size)
     return own | plan

@@ -82,7 +82,7 @@ def split_sequence(stack: Stack, cut: Cut, positioned: set[nn.Module]) -> None:
                 args, kwargs = signature.with_first(cut.piece(hidden), args, kwargs)
             if (length := stack.length) is not None:
                 args, kwargs = signature.map(without_cache, args, kwargs)
-                args, kwargs = signature.map(lambda *named: _side_input(*named, length, cut), args, kwargs)
+                args, kwargs = signature.map(lambda name, value: _side_input(name, value, length, cut), args, kwargs)
                 if block in positioned:
                     args, kwargs = signature.map(
                         lambda name, value: value if name in whole else _positions(name, value, length, cut),
