@@ -51,7 +51,7 @@ def fit_until_stopped(folder, cause):
     if cause == "non_finite":
         module.training_step = lambda *args: planted.Planted.training_step(module, *args) * (math.nan if rank else 1)
     if cause == "host_oom":
-        used = itertools.count(900, 4)
+        used = itertools.count(920, 4)  # reaches the limit in step 20 of 24
         host_memory.tightest_pool = lambda _: host_memory.Pool("job", next(used) * 2**20, 1000 * 2**20)
     callbacks = safety_callbacks(GradientHealthMonitor(max_consecutive_skips=2), MemoryMonitor(stop_before_limit=True))
     options = {"use_distributed_sampler": False, "max_epochs": 1, "log_every_n_steps": 1}

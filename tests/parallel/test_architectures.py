@@ -13,7 +13,7 @@ KINDS = {
     "stacked experts and sinks": "gpt_oss",
     "latent attention and shared experts": "deepseek_v3",
     "a parallel block without the attention interface": "gptj",
-    "ALiBi, and a residual passed to each branch": "bloom",
+    "ALiBi": "mpt",
     "state-space layers among attention": "bamba",
 }
 OTHER_MODELS = {
@@ -34,6 +34,11 @@ def test_a_kind_of_structure_is_exact_when_split(kind):
     for verdict, detail in ranks.run(2, verdicts, KINDS[kind], ["tp + sp", "cp"])[0]:
         assert verdict == "exact", detail
         assert float(detail.rstrip("%")) < 60, "a rank holds most of the weights"
+
+
+def test_a_projection_whose_weight_the_model_reads_itself_stays_whole():
+    """BLOOM does so in both closing projections, 38% of the toy's weights. It also passes each branch a residual."""
+    assert ranks.run(2, verdicts, "bloom", ["tp + sp", "cp"])[0] == [("exact", "69%"), ("exact", "50%")]
 
 
 @pytest.mark.parametrize("family", OTHER_MODELS)
