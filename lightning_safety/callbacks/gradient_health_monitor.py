@@ -3,6 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
@@ -106,24 +107,10 @@ class GradientHealthMonitor(Monitor):
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
         if not self._sees_gradients:
             return
-        seen, index = self._seen, trainer.optimizers.index(optimizer) if optimizer in trainer.optimizers else -1
-        seen.norms[index] = norms = self._guard.norms(optimizer)
-        norm, seen.loss_scale = float(norms.total), self._guard.loss_scale
-        if not math.isfinite(norm):
-            seen.non_finite = norms
-            # The scaler's skips are part of a healthy run, whose schedule stays as it would be without us.
-            self._guard.skip(hold_schedules=seen.loss_scale is None)
-            return
-        if is_spike := self._detectors[index].is_spike(norm):
-            blocks = norms.squares_by_block()
-            seen.spike = (
-                f"its gradient norm is {norm:.3g}, against a usual {self._detectors[index].usual:.3g}, and is largest "
-                f"in {max(blocks, key=blocks.__getitem__)}"
-            )
-        if is_spike and self.skip_spikes:
-            self._guard.skip(hold_schedules=True)
-        else:
-            self._guard.keep()
+        norms = self._guard.norms(optimizer)
+        judge = partial(self._judge, trainer.optimizers.index(optimizer) if optimizer in trainer.optimizers else -1)
+        if self.skip_spikes or not self._guard.postpone(optimizer, norms, judge):
+            judge(norms)
 
     @override
     def _report(self, step: Step) -> Report:
@@ -153,6 +140,27 @@ class GradientHealthMonitor(Monitor):
         usual = [f"usual norm {detector.usual:.3g}" for detector in self._detectors.values() if detector.history]
         counts = [f"skipped steps {self._skipped}", f"spikes {self._spikes}"]
         return f"Gradients: {', '.join(usual + counts)}" if self._sees_gradients else None
+
+    def _judge(self, index: int, norms: GradientNorms) -> None:
+        """Keep or skip the step of the optimizer with this index."""
+        seen = self._seen
+        seen.norms[index] = norms
+        norm, seen.loss_scale = float(norms.total), self._guard.loss_scale
+        if not math.isfinite(norm):
+            seen.non_finite = norms
+            # The scaler's skips are part of a healthy run, whose schedule stays as it would be without us.
+            self._guard.skip(hold_schedules=seen.loss_scale is None)
+            return
+        if is_spike := self._detectors[index].is_spike(norm):
+            blocks = norms.squares_by_block()
+            seen.spike = (
+                f"its gradient norm is {norm:.3g}, against a usual {self._detectors[index].usual:.3g}, and is largest "
+                f"in {max(blocks, key=blocks.__getitem__)}"
+            )
+        if is_spike and self.skip_spikes:
+            self._guard.skip(hold_schedules=True)
+        else:
+            self._guard.keep()
 
     def _after_non_finite(self, step: Step, norms: GradientNorms, bad_losses: list[int], scale: float | None) -> None:
         if scale is not None and scale > 1 and not bad_losses:

@@ -11,7 +11,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_safety.callbacks.intercept import intercepted
-from lightning_safety.compat.torch_gradients import copy_all, flat_shard_counts, unscales_in_step
+from lightning_safety.compat.torch_gradients import (
+    can_skip_on,
+    copy_all,
+    flat_shard_counts,
+    set_skip_flag,
+    unscales_in_step,
+)
 from lightning_safety.control.protocol import StepControl
 from lightning_safety.measure.gradients import GradientNorms, gradient_norms
 
@@ -25,6 +31,7 @@ class StepGuard:
 
     Our strategy does both itself. Under the others the optimizer's ``step`` is never run past its closure, which is the
     only skip that holds for every optimizer: given no gradients, some still count the step or decay the weights.
+    torch's fused Adam can also be told on the device, under any strategy: see ``postpone``.
     """
 
     def __init__(self, trainer: Trainer, until_the_end: ExitStack) -> None:
@@ -34,7 +41,8 @@ class StepGuard:
         plugin = trainer.precision_plugin
         self._control = plugin if isinstance(plugin, StepControl) else None
         self._guarded: list[Optimizer] = []
-        self._skipping = self._holds_schedules = False
+        self._skipping = False
+        self._postponed: tuple[Optimizer, Callable[[], None]] | None = None
         self._names: dict[Tensor, str] = {}
         self._shard_counts = flat_shard_counts(trainer.model or trainer.lightning_module)
         self._norm_layers = [m for m in trainer.lightning_module.modules() if getattr(m, "track_running_stats", False)]
@@ -46,7 +54,7 @@ class StepGuard:
         return scaler.get_scale() if scaler is not None and scaler.is_enabled() else None
 
     def batch_begins(self) -> None:
-        for optimizer in self._trainer.optimizers if self._control is None else []:
+        for optimizer in self._trainer.optimizers:
             if optimizer not in self._guarded:  # callbacks may bring new ones at any time
                 self._guarded.append(optimizer)
                 self._until_the_end.enter_context(intercepted(optimizer, "step", self._step))
@@ -63,6 +71,18 @@ class StepGuard:
         if unscales_in_step(optimizer) and (scale := self.loss_scale):
             return GradientNorms(norms.names, norms.squares / scale / scale)
         return norms
+
+    def postpone(self, optimizer: Optimizer, norms: GradientNorms, judge: Callable[[GradientNorms], None]) -> bool:
+        """Have a fused optimizer skip a non-finite step by itself, and call ``judge`` afterwards. False if it cannot.
+
+        A host that waits for the norm first leaves the GPU idle for as long as it then takes to launch the step.
+        """
+        if self.loss_scale or optimizer not in self._guarded or not can_skip_on(norms.squares.device, optimizer):
+            return False
+        set_skip_flag(optimizer, ~norms.total.isfinite())
+        receive = norms.send_to_host()
+        self._skipping, self._postponed = False, (optimizer, lambda: judge(receive()))
+        return True
 
     @torch.no_grad()
     def keep(self) -> None:
@@ -105,9 +125,14 @@ class StepGuard:
         if closure is None:  # a loss scaler has run the closure already
             return None if self._skipping else step(**options)
         try:
-            return step(closure=closure_or_skip, **options)
+            loss = step(closure=closure_or_skip, **options)
         except _Skipped as skipped:
             return skipped.args[0]
+        if self._postponed is not None:
+            (optimizer, judge), self._postponed = self._postponed, None
+            set_skip_flag(optimizer, None)
+            judge()
+        return loss
 
 
 def _step_unless_in(held: list, step: Callable[..., None], scheduler: Any, *args: Any) -> None:

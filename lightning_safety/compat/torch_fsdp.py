@@ -19,7 +19,8 @@ def outside_inference_mode() -> Iterator[None]:
 def enter(unit: Any, *inputs: Tensor) -> tuple[Tensor, ...]:
     """Do what FSDP does before ``unit.forward``: gather its weights, and have backward reduce their gradients."""
     with outside_inference_mode():
-        return unit._get_fsdp_state()._pre_forward(unit, inputs, {})[0]
+        # On a GPU, torch 2.7 to 2.11 fail on a root that has no arguments at all.
+        return unit._get_fsdp_state()._pre_forward(unit, inputs, {"unused": None})[0]
 
 
 def leave(unit: Any, output: Any) -> Any:

@@ -5,7 +5,7 @@ import re
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy
-from torch.optim import Optimizer
+from torch.optim import Adam, AdamW, Optimizer
 
 _WRAPPERS = re.compile(r"\b(_fsdp_wrapped_module|_checkpoint_wrapped_module|_orig_mod)\.")
 
@@ -23,6 +23,22 @@ def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
 def unscales_in_step(optimizer: Optimizer) -> bool:
     """Whether Lightning leaves this optimizer's gradients scaled until its step, as it does for fused ones."""
     return getattr(optimizer, "_step_supports_amp_scaling", False)
+
+
+def can_skip_on(device: torch.device, optimizer: Optimizer) -> bool:
+    """Whether the optimizer's whole step is left out, with no word from the host, by a flag on this device."""
+    return type(optimizer) in (Adam, AdamW) and all(
+        group["fused"] and all(parameter.device == device for parameter in group["params"])
+        for group in optimizer.param_groups
+    )
+
+
+def set_skip_flag(optimizer: Optimizer, flag: Tensor | None) -> None:
+    """Hand over that flag as the loss scaler does, or take it away."""
+    if flag is None:
+        del vars(optimizer)["found_inf"]
+    else:
+        vars(optimizer)["found_inf"] = flag.float()
 
 
 def unwrapped_name(name: str) -> str:

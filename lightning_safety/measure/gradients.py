@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 from functools import cache
 
@@ -32,6 +32,19 @@ class GradientNorms:
         if len(rows) == len(self.names):
             return self
         return GradientNorms([self.names[row] for row in rows], self.squares[rows])
+
+    def send_to_host(self) -> Callable[[], "GradientNorms"]:
+        """Start a copy. The function that is returned waits for it, but not for what the device was given later."""
+        if not self.squares.is_cuda:
+            return lambda: self
+        copy = self.squares.to("cpu", non_blocking=True)
+        done = torch.cuda.current_stream(self.squares.device).record_event()
+
+        def receive() -> GradientNorms:
+            done.synchronize()
+            return GradientNorms(self.names, copy)
+
+        return receive
 
     def squares_by_block(self) -> dict[str, float]:
         """The same, summed over each block and in the order of the names. This waits for the device."""

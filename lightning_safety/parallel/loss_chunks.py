@@ -14,7 +14,8 @@ from torch.autograd.function import once_differentiable
 
 from lightning_safety.compat.torch_matmul import add_product
 
-_FEWEST_CHUNKS = 8  # one chunk, in all its copies, stays well below the whole logits
+# So many that one chunk, in all its copies, stays well below the whole logits. Compiled, it has no fp32 copies.
+_FEWEST_CHUNKS, _FEWEST_COMPILED_CHUNKS = 8, 4
 _MOST_TOKENS = 4096  # in a chunk; the matrix products get no faster beyond
 
 
@@ -30,8 +31,10 @@ def summed_cross_entropy(
 ) -> Tensor:
     """The cross-entropy of ``curve(linear(hidden, weight, bias))``, summed over the tokens, in fp32 or wider."""
     wanted = [torch.is_grad_enabled() and x is not None and x.requires_grad for x in (hidden, weight, bias)]
+    score, fewest = (_compiled_score(), _FEWEST_COMPILED_CHUNKS) if compiled else (_score, _FEWEST_CHUNKS)
+    size = min(len(hidden) // fewest + 1, _MOST_TOKENS)
     with torch.autocast(hidden.device.type, enabled=False):
-        return _Chunks.apply(hidden, weight, bias, targets, curve, _compiled_score() if compiled else _score, wanted)
+        return _Chunks.apply(hidden, weight, bias, targets, curve, score, size, wanted)
 
 
 class _Chunks(torch.autograd.Function):
@@ -44,6 +47,7 @@ class _Chunks(torch.autograd.Function):
         targets: Tensor,
         curve: Curve,
         score: Callable[..., tuple[Tensor, Tensor, Tensor]],
+        size: int,
         wanted: list[bool],
     ) -> Tensor:
         wide = torch.promote_types(hidden.dtype, torch.float32)
@@ -52,7 +56,6 @@ class _Chunks(torch.autograd.Function):
         of_weight = torch.zeros_like(weight, dtype=wide) if wanted[1] else None
         of_bias = weight.new_zeros(len(weight), dtype=wide) if wanted[2] else None
 
-        size = min(len(hidden) // _FEWEST_CHUNKS + 1, _MOST_TOKENS)
         for start in range(0, len(hidden), size):
             rows = slice(start, start + size)
             columns = targets[rows].unsqueeze(1)
@@ -79,7 +82,7 @@ class _Chunks(torch.autograd.Function):
             None if saved is None else torch.mul(saved, factor, out=torch.empty_like(saved, dtype=ctx.dtype))
             for saved in ctx.saved_tensors
         )
-        return *scaled, None, None, None, None
+        return *scaled, None, None, None, None, None
 
 
 def _score(outputs: Tensor, columns: Tensor, curve: Curve) -> tuple[Tensor, Tensor, Tensor]:

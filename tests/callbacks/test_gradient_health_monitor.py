@@ -6,6 +6,7 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import MixedPrecision
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from lightning_safety import GradientHealthMonitor
 from lightning_safety.measure.gradients import local
@@ -213,6 +214,17 @@ def test_counts_and_history_survive_a_resume(tmp_path):
 class Fused(Regression):
     def configure_optimizers(self):
         return torch.optim.AdamW(self.parameters(), 1e-6, fused=True)
+
+
+def test_a_fused_optimizer_is_launched_before_the_norm_is_read_and_skips_by_itself():
+    poisoned, clean, launches = Fused(3, at_steps({0: math.nan})), Fused(3), []
+    del clean.data[0]
+    with register_optimizer_step_post_hook(lambda *_: launches.append(1)), pytest.warns(match="Step 0 was skipped"):
+        (optimizer,) = fit(poisoned, gradient_clip_val=1).optimizers
+    assert len(launches) == 3
+    (expected,) = fit(clean, gradient_clip_val=1).optimizers
+    torch.testing.assert_close(optimizer.state_dict()["state"], expected.state_dict()["state"], rtol=0, atol=0)
+    torch.testing.assert_close(poisoned.state_dict(), clean.state_dict(), rtol=0, atol=0)
 
 
 def train_in_fp16(layout, kind, before_step=None):

@@ -22,5 +22,18 @@ def drive_by_hand():
     assert unit.bias.grad.full_tensor().equal(torch.zeros(2))
 
 
+def enter_as_on_a_gpu():
+    dist.init_process_group("gloo")
+    unit = fully_shard(nn.Linear(2, 2), mesh=init_device_mesh("cpu", (1,)))
+    unit._get_fsdp_state()._lazy_init()
+    unit._get_fsdp_state()._device = torch.device("cuda")  # to which a root moves its arguments
+    assert torch_fsdp.enter(unit) == ()
+    assert not isinstance(unit.weight, DTensor)
+
+
+def test_a_root_on_a_gpu_can_be_entered_without_inputs():
+    ranks.run(1, enter_as_on_a_gpu)
+
+
 def test_a_unit_runs_without_its_forward_and_reduces_zeros_for_what_it_did_not_use():
     ranks.run(1, drive_by_hand)
