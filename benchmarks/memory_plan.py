@@ -23,6 +23,7 @@ from pathlib import Path
 import lightning as L
 import psutil
 import torch
+import torch.distributed as dist
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -136,8 +137,15 @@ def fit(module, case, steps, **settings):
     trainer.fit(module, torch.utils.data.DataLoader(tokens, batch_size=case.rows))
 
 
+def _copy_to_self(*tensors, **arguments):
+    target, source = [value for value in (*tensors, *arguments.values()) if isinstance(value, torch.Tensor)]
+    target.copy_(source)
+
+
 def peak_on_cpu(case):
     """In GiB, from every allocation and release that torch's profiler sees."""
+    if case.devices == 1:  # older torch still calls on gloo, and the profiler misses what gloo's threads release
+        dist.all_gather_into_tensor = dist.reduce_scatter_tensor = _copy_to_self
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         fit(Training(case.config), case, steps=2, accelerator="cpu")
     events = sorted((e for e in profile.kineto_results.events() if e.name() == "[memory]"), key=lambda e: e.start_ns())

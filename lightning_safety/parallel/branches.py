@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from lightning_safety.compat.torch_hooks import after_forward, before_forward
 from lightning_safety.parallel.anatomy import attention_modules, needs_whole_sequence
 from lightning_safety.parallel.collectives import gather, piece
 from lightning_safety.parallel.sequence import Cut
@@ -81,7 +82,7 @@ def _change_input(branch: nn.Module, stack: Stack, change: Callable[[Tensor], Te
 
         return signature.map(convert, args, kwargs)
 
-    branch.register_forward_pre_hook(hook, with_kwargs=True)
+    before_forward(branch, hook)
 
 
 def _change_output(branch: nn.Module, stack: Stack, change: Callable[[Tensor], Tensor]) -> None:
@@ -101,7 +102,7 @@ def _change_output(branch: nn.Module, stack: Stack, change: Callable[[Tensor], T
             return convert(output)
         return type(output)(convert(value) if _alike(value, output[0]) else value for value in output)
 
-    branch.register_forward_hook(hook, with_kwargs=True)
+    after_forward(branch, hook)
 
 
 def _alike(value: Any, hidden: Tensor) -> bool:

@@ -6,7 +6,7 @@ of a stack share it. The first new length makes it general, after which no lengt
 
 import warnings
 from collections.abc import Callable
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -57,6 +57,8 @@ class Compiler:
                 return inner(*args, **kwargs)
             args, kwargs = signature.map(without_cache, args, kwargs)
             recomputed = stack.whole_graphs and is_recomputed(block, stack, options)
+            if isinstance(inner, MethodType):  # the compiler may tell bound methods apart, and so the blocks
+                inner, args = inner.__func__, (inner.__self__, *args)
             with block_settings():
                 return self._run(inner, recomputed and (options.activation_checkpointing or True), args, kwargs)
 

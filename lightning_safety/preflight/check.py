@@ -18,7 +18,7 @@ from lightning_safety.control.mesh import build_mesh
 from lightning_safety.parallel.layout import describe_stacks, lay_out
 from lightning_safety.parallel.options import Options
 from lightning_safety.parallel.structure import find_stacks, shared_parameters
-from lightning_safety.preflight.source import build_model, load_config
+from lightning_safety.preflight.source import build_model, load_config, quietly
 from lightning_safety.preflight.verify import PROVED, name_layout, verify
 
 _MOST_RANKS = 4
@@ -29,6 +29,7 @@ class NotProved(Exception):
     """The layout is refused, or no twin could show that it is exact. The message says which, and why."""
 
 
+@quietly()
 def check(name: str, options: Options, trust_remote_code: bool = False) -> list[str]:
     """How the layout splits the model, and that it is exact. Unreadable input raises a ``ValueError``."""
     config = load_config(name, trust_remote_code)

@@ -14,6 +14,7 @@ from typing_extensions import override
 
 from lightning_safety.compat.lightning_trainer import before_optimizer_step
 from lightning_safety.compat.torch_autograd import edits, scale_all
+from lightning_safety.compat.torch_optimizers import one_mesh_per_group
 from lightning_safety.control.topology import Topology
 from lightning_safety.measure.gradients import GradientNorms, gradient_norms, local
 from lightning_safety.parallel.session import Session
@@ -73,7 +74,8 @@ class ShardedPrecision(Precision):
         if self._skipping:
             return pending[0]
         # The step can only be left out once the gradients are known, so the closure's first result is ready-made.
-        return optimizer.step(closure=lambda: pending.pop() if pending else evaluate(), **kwargs)
+        with one_mesh_per_group(optimizer):
+            return optimizer.step(closure=lambda: pending.pop() if pending else evaluate(), **kwargs)
 
     def gradient_norms(self) -> GradientNorms:
         parameters = {name: p for name, p in self._module.named_parameters() if p.requires_grad}

@@ -167,7 +167,7 @@ def test_each_works_alone_without_a_logger_over_several_calls(layout):
 
 
 def resume(layout, folder):
-    saver = ModelCheckpoint(folder, "{step}", every_n_train_steps=3, save_top_k=-1)
+    saver = ModelCheckpoint(folder, "{step}", save_top_k=-1)
     options = {"log_every_n_steps": 2, "enable_checkpointing": True, "max_epochs": 2}
     whole = monitored.trainer(layout, [*safety_callbacks(), saver], **options)
     whole.fit(Tuned(BATCHES[:3]))

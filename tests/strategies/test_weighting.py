@@ -57,10 +57,14 @@ def test_a_step_that_normalises_by_itself_is_left_alone():
     ranks.run(2, check, step=own_normalisation, mean_of_means=True)
 
 
+def without_cache_flag(model, batch):
+    return model(**batch).loss
+
+
 def check_other_heads():
     t5 = {"d_kv": 8, "d_ff": 48, "num_decoder_layers": 2, "decoder_start_token_id": 0}
     parity.assert_parity(build=partial(models.model, "t5", auto=AutoModelForSeq2SeqLM, **t5))
-    parity.assert_parity(build=partial(models.model, "bert", auto=AutoModelForMaskedLM))
+    parity.assert_parity(build=partial(models.model, "bert", auto=AutoModelForMaskedLM), step=without_cache_flag)
     rows = [row | {"labels": index % 2 if index else -100} for index, row in enumerate(models.rows(8))]
     classifier = partial(models.model, auto=AutoModelForSequenceClassification)
     parity.assert_parity(build=classifier, rows=rows)

@@ -10,6 +10,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.utils.data import DataLoader, default_collate
 
 from lightning_safety import FSDP2SafeStrategy
+from lightning_safety.compat.torch_gradient_mean import ensure_mean
 from tests.support import models, ranks
 
 OPTIMIZERS = {
@@ -88,6 +89,7 @@ class Tuned(L.LightningModule):
         if self.device_mesh is None or self.is_split or not isinstance(self.trainer.strategy, ModelParallelStrategy):
             return
         self.is_split, data, tensor = True, self.device_mesh["data_parallel"], self.device_mesh["tensor_parallel"]
+        ensure_mean(data)  # on gloo, torch 2.7 would sum
         plan = {"gate_proj": ColwiseParallel(), "up_proj": ColwiseParallel(), "down_proj": RowwiseParallel()}
         for layer in self.model.model.layers:
             parallelize_module(layer.mlp, tensor, plan) if tensor.size() > 1 else fully_shard(layer, mesh=data)

@@ -75,7 +75,10 @@ class _FusedAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> Tensor:
         rows, heads, length, _ = query.shape
-        output = query.new_empty(rows, length, heads, value.shape[-1]).transpose(1, 2)
+        if query.is_contiguous():  # the result is laid out as the queries are, so the model has to copy this one
+            output = query.new_empty(rows, heads, length, value.shape[-1])
+        else:
+            output = query.new_empty(rows, length, heads, value.shape[-1]).transpose(1, 2)
         log_sum_exp = query.new_empty(rows, heads, length, dtype=torch.float32)
         ctx.save_for_backward(query, key, value, bias, output, log_sum_exp)
         return output

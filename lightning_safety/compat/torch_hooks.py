@@ -1,0 +1,20 @@
+"""Hooks that take keyword arguments, and that leave like blocks alike to the compiler.
+
+torch numbers its hooks, and the compiler of torch 2.7 makes a graph for each number. These all have the same one, so a
+module can have one of each kind.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+_NUMBER = -1
+
+
+def before_forward(module: nn.Module, hook: Callable[..., Any]) -> None:
+    module._forward_pre_hooks[_NUMBER], module._forward_pre_hooks_with_kwargs[_NUMBER] = hook, True
+
+
+def after_forward(module: nn.Module, hook: Callable[..., Any]) -> None:
+    module._forward_hooks[_NUMBER], module._forward_hooks_with_kwargs[_NUMBER] = hook, True
