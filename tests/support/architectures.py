@@ -43,6 +43,7 @@ SETTINGS = {
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
     "deepseek_v2": {"num_experts_per_tok": 2},
     "dots1": {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2},
+    "got_ocr2": {"vision_config": {"image_size": 64}},
     "granitemoehybrid": {"num_hidden_layers": 2, "layer_types": ["mamba", "attention"]},
     "hunyuan_v1_dense": {"head_dim": 128},
     "hunyuan_v1_moe": {"head_dim": 128, "num_experts": 4},
@@ -52,9 +53,12 @@ SETTINGS = {
     "nemotron": {"num_key_value_heads": 8},
     "qwen4_exp": {"text_config": INDEXER},
     "qwen4_exp_text": INDEXER,
+    "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
     "xmod": {"default_language": "en_XX"},
     "zamba": {"num_hidden_layers": 5, "attn_layer_period": 2, "attn_layer_offset": 1, "tie_word_embeddings": False},
 }
+# In these toys one plain process's own fp32 update is over 1% off its fp64 one, so they are compared in fp64.
+AMPLIFY_ROUNDING = {"dory"}
 
 
 def tiny(family, auto=transformers.AutoModelForCausalLM):
@@ -144,15 +148,17 @@ class Module(L.LightningModule):
 
 def trial(family, layout, auto=transformers.AutoModelForCausalLM, **options):
     """Call on two ranks. Returns a verdict, such as ``exact``, ``refused`` or ``wrong``, and its detail."""
+    in_double = family in AMPLIFY_ROUNDING
     try:
-        model = tiny(family, auto)
+        model = tiny(family, auto).to(torch.float64 if in_double else torch.float32)
         wanted = plain_update(model)
         assert all(change.isfinite().all() for change in wanted.values()), "its gradients are not finite"
     except Exception as error:
         return "no toy", _line(error)
     before, module = {name: p.detach().clone() for name, p in model.named_parameters()}, Module(model)
     strategy = FSDP2SafeStrategy(**LAYOUTS[layout], **options, timeout=60)
-    trainer = ranks.trainer(strategy=strategy, max_steps=1, accumulate_grad_batches=2 if LAYOUTS[layout] else 1)
+    settings = {"precision": "64-true" if in_double else "32-true", "accumulate_grad_batches": 1 + (layout != "dp")}
+    trainer = ranks.trainer(strategy=strategy, max_steps=1, **settings)
     try:
         trainer.fit(module, torch.utils.data.DataLoader([0, 1], batch_size=None))
     except Exception as error:
