@@ -28,6 +28,19 @@ def leave(unit: Any, output: Any) -> Any:
     return unit._get_fsdp_state()._post_forward(unit, (), output)
 
 
+def trained_dtypes(unit: Any) -> set[torch.dtype]:
+    group = unit._get_fsdp_state()._fsdp_param_group
+    shards = (weight.sharded_param for weight in (group.fsdp_params if group else ()))
+    return {shard.dtype for shard in shards if shard.requires_grad}
+
+
+def expect_gradients(unit: Any) -> None:
+    """FSDP settles the dtypes of gradients at a unit's first use, and has none for one that was frozen then."""
+    group = unit._get_fsdp_state()._fsdp_param_group
+    if group is not None and group._orig_dtype is None and trained_dtypes(unit):
+        group._init_mp_dtypes()
+
+
 def reduce_missing_gradients(unit: Any, note_used: Callable[[nn.Parameter], None]) -> None:
     """Give the unit's unused weights a gradient of zero just before the reduction, and report the used ones.
 

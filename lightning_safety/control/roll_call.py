@@ -83,7 +83,7 @@ def roll_call(mesh: Mesh, report: Report, when: str = "") -> list[Report]:
 def checksum(batch: object, total: int = 0) -> int:
     """A checksum of the tensors, arrays, numbers and texts in a batch."""
     if isinstance(batch, torch.Tensor):
-        data = batch.detach().cpu().to_dense().flatten().contiguous().view(torch.uint8)
+        data = as_bytes(batch.detach().cpu().to_dense().contiguous())
         return zlib.crc32(data.numpy().data, checksum(tuple(batch.shape), total))
     if isinstance(batch, np.ndarray | np.generic):
         return checksum(batch.tolist(), total) if batch.dtype == object else zlib.crc32(batch.tobytes(), total)
@@ -99,6 +99,11 @@ def checksum(batch: object, total: int = 0) -> int:
         return checksum([getattr(batch, field.name) for field in fields(batch)], total)
     attributes = getattr(batch, "__dict__", {})
     return checksum([value for value in attributes.values() if isinstance(value, torch.Tensor)], total)
+
+
+def as_bytes(contiguous: torch.Tensor) -> torch.Tensor:
+    """A flat view. ``flatten`` would not do: a single element counts as contiguous whatever its stride."""
+    return contiguous.as_strided((contiguous.numel(),), (1,)).view(torch.uint8)
 
 
 def _ranks_by(values: Iterable[int]) -> dict[int, list[int]]:

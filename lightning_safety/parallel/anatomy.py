@@ -65,7 +65,7 @@ def is_experts(module: nn.Module) -> bool:
 
 
 def _relates_tokens(module: nn.Module) -> bool:
-    if isinstance(module, nn.Conv1d) or _OTHER_MIXERS.search(type(module).__name__):
+    if isinstance(module, nn.Conv1d | nn.RNNBase) or _OTHER_MIXERS.search(type(module).__name__):
         return True
     if uses_attention_interface(module):
         return mentions(module, "arange|cumsum|roll|topk|masked_fill")

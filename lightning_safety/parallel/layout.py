@@ -45,9 +45,9 @@ def lay_out(
     if options.tensor_parallel_size > 1 and not any(split.plan for split in splits.values()):
         raise ValueError(
             f"tensor_parallel_size={options.tensor_parallel_size} would split nothing: "
-            f"{stacks[0].title if stacks else 'this module'} has no tensor-parallel plan, and none could be inferred. "
-            "Give one as tensor_parallel_plan={'layers.*.mlp.up_proj': 'colwise', ...}, or train without tensor "
-            "parallelism."
+            f"{stacks[0].title if stacks else 'this module'} has no tensor-parallel plan, and none of that size "
+            "could be inferred. Try a size that divides its heads and widths, give a plan as "
+            "tensor_parallel_plan={'layers.*.mlp.up_proj': 'colwise', ...}, or train without tensor parallelism."
         )
     if options.splits_sequence and not stacks:
         raise ValueError(

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from threading import Timer
 from typing import Any
 
@@ -13,6 +14,7 @@ from lightning_safety.compat.torch_autograd import in_backward
 from lightning_safety.control.mesh import Mesh
 from lightning_safety.control.roll_call import Place, Report, checksum, roll_call
 from lightning_safety.control.seeds import draw_seed, seeded
+from lightning_safety.parallel.copies import Copies
 from lightning_safety.parallel.options import Options
 from lightning_safety.parallel.shard import Root
 from lightning_safety.parallel.structure import Stack, find_models, has_forward
@@ -47,11 +49,13 @@ class Session:
         self._units: list[Any] = [root, *blocks]
         self._turns = Turns(stacks, mesh)
         self._usage = Usage(root, self._units, mesh)
-        self._in_step = self._gathered = self._finished = False
+        self._in_step = self._in_call = self._gathered = self._finished = False
 
         inside_blocks = {module for block in blocks for module in block.modules()}
-        for module in root.module.modules():
-            if module not in inside_blocks and has_forward(module) and next(module.parameters(), None) is not None:
+        outside_blocks = {name: module for name, module in root.module.named_modules() if module not in inside_blocks}
+        self._copies = Copies(outside_blocks)
+        for module in outside_blocks.values():
+            if has_forward(module) and next(module.parameters(), None) is not None:
                 around(module)(self._call)
         for model in find_models(root.module):
             if model.can_generate():
@@ -76,6 +80,7 @@ class Session:
             self._gather()
             with self.randomness(seed):
                 yield
+            self._copies.check()
             if not backward_follows:
                 self.rest()
         except BaseException:
@@ -84,6 +89,11 @@ class Session:
             raise
         finally:
             self._in_step = False
+
+    def wait_for_blocks(self) -> None:
+        """Call before a collective of all ranks: one with blocks still to run needs this rank's shards to get there."""
+        if self._gathered and not self._finished:
+            self._turns.finish()
 
     def finish_forward(self, flag: bool = False) -> bool:
         """Wait until every rank has run its last block. Returns whether all of them passed the flag."""
@@ -96,7 +106,10 @@ class Session:
         """Yields the tensor to call backward on. With ``only_one``, no later backward needs this step's forwards."""
         if ends := self._turns.loose_ends(with_results=only_one):
             loss = Tie.apply(loss, *ends)
+        self._copies.check()
+        self._copies.forget()
         self._gathered = False
+        self._notice_thawed_weights()
         with self._usage.during_backward():
             yield torch_fsdp.leave(self._root, loss)
 
@@ -104,11 +117,9 @@ class Session:
         """Free all gathered weights, so that the module shows its sharded parameters again."""
         if not self._gathered:
             return
-        if not self._finished:
-            self._turns.finish()
+        self.wait_for_blocks()
         self._turns.loose_ends(with_results=False)
-        self._gathered = False
-        torch_fsdp.leave(self._root, output)
+        self._release(output)
         for unit in self._units:
             unit.reshard()
 
@@ -121,15 +132,34 @@ class Session:
     def _gather(self) -> None:
         if not self._gathered:
             self._usage.look()
-            torch_fsdp.enter(self._root)
-            self._gathered, self._finished = True, False
+            self._enter()
+
+    def _enter(self) -> None:
+        self._copies.make(partial(torch_fsdp.enter, self._root))
+        self._copies.hide()
+        self._gathered, self._finished = True, False
+
+    def _release(self, output: object = None) -> None:
+        self._copies.forget()
+        self._gathered = False
+        torch_fsdp.leave(self._root, output)
+        self._units[0].reshard()
+
+    def _notice_thawed_weights(self) -> None:
+        for unit in self._units:
+            if coarse := torch_fsdp.trained_dtypes(unit) - {self.options.master_dtype}:
+                raise ValueError(
+                    f"A weight that was frozen at the start is kept in {coarse.pop()}, and cannot be trained under "
+                    f"{self.options.precision}. To thaw weights during a run, load the model with dtype=torch.float32."
+                )
+            torch_fsdp.expect_gradients(unit)
 
     def _call(self, inner: Forward, *args: Any, **kwargs: Any) -> Any:
-        if in_backward():  # the user's own checkpointing
+        if (self._in_call and self._gathered) or in_backward():  # the latter under the user's own checkpointing
             return inner(*args, **kwargs)
         if self._in_step:
-            self._gather()  # again, after a backward under manual optimization
-            return inner(*args, **kwargs)
+            with self._calling():
+                return inner(*args, **kwargs)
         # Another rank may be in a collective of Lightning's, where no roll call reaches it.
         reminder = Timer(_PATIENCE_SECONDS, _log.warning, (_LONELY_CALL, self.mesh.topology.rank))
         reminder.start()
@@ -138,9 +168,24 @@ class Session:
         finally:
             reminder.cancel()
         with self.step(seed), self.options.autocast(self.mesh.device):
-            output = inner(*args, **kwargs)
+            with self._calling():
+                output = inner(*args, **kwargs)
             self.rest(output)
         return output
+
+    @contextmanager
+    def _calling(self) -> Iterator[None]:
+        if self._gathered and self._copies.stale:
+            self._release()
+            self._enter()
+        self._gather()  # again also after a backward, under manual optimization
+        self._copies.show()
+        self._in_call = True
+        try:
+            yield
+        finally:
+            self._in_call = False
+            self._copies.hide()
 
     def _generate(self, inner: Forward, *args: Any, **kwargs: Any) -> Any:
         # Ranks that finish early sit in; transformers' own way would need every rank to generate equally often.

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 from lightning_safety.compat.transformers_models import is_quantized
 from lightning_safety.control.channel import name_ranks
 from lightning_safety.control.mesh import Mesh
-from lightning_safety.control.roll_call import Place, Report, checksum, roll_call
+from lightning_safety.control.roll_call import Place, Report, as_bytes, checksum, roll_call
 from lightning_safety.parallel.options import Options
 from lightning_safety.parallel.structure import find_models
 from lightning_safety.parallel.wrapping import Forward, around, standing_in
@@ -86,5 +86,5 @@ def _from_rank_zero(tensor: Tensor, mesh: Mesh) -> Tensor:
         return tensor
     tensor = tensor.to(mesh.device).contiguous()
     if mesh.topology.world_size > 1 and tensor.numel():
-        dist.broadcast(tensor.flatten().view(torch.uint8), src=0)  # as bytes: no backend takes every dtype
+        dist.broadcast(as_bytes(tensor), src=0)  # no backend takes every dtype
     return tensor

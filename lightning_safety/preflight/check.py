@@ -41,6 +41,8 @@ def check(name: str, options: Options, trust_remote_code: bool = False) -> list[
     except ValueError as refusal:
         raise NotProved(refusal) from None
 
+    if getattr(config, "quantization_config", None):
+        lines.append("its stored weights are quantized, which the strategy refuses: load them dequantized")
     if (local := _on_few_ranks(options)) != options:
         lines.append(f"sizes checked for {name_layout(options)}; the twin runs on fewer ranks")
     verdicts = _launch(model, local) or [f"{type(model).__name__} has no layers to shard one by one"]

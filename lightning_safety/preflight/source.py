@@ -77,6 +77,9 @@ def _check_settings(model: str, settings: Any, trust_remote_code: bool) -> None:
         size = settings.get(name)
         if not isinstance(size, list | None) and (type(size) is not int or size < 1):
             raise ValueError(f"{model} has a malformed config: {name} is {size!r}, not a whole number from 1 up.")
+    heads, shared = settings.get("num_attention_heads"), settings.get("num_key_value_heads")
+    if isinstance(heads, int) and isinstance(shared, int) and heads % shared:
+        raise ValueError(f"{model} has a malformed config: {shared} key/value heads do not divide {heads} heads.")
     kind, remote = settings.get("model_type"), "AutoConfig" in str(settings.get("auto_map"))
     if (isinstance(kind, str) and kind in transformers.CONFIG_MAPPING) or (remote and trust_remote_code):
         return

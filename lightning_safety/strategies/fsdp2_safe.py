@@ -136,6 +136,7 @@ class FSDP2SafeStrategy(CheckpointingStrategy):
                 try_losses(module, self._mesh)
             lines += prepared.session.summary + prepared.proofs
         self.announce_device(module)
+        self._session = prepared.session
         self.precision_plugin.attach(module, prepared.session)
         by_token = self._loss_weighting == "token"
         self._steps = Steps(trainer, prepared.session, prepared.labels, self.precision_plugin.window, by_token)
@@ -148,6 +149,8 @@ class FSDP2SafeStrategy(CheckpointingStrategy):
 
     @override
     def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
+        if self._steps.new_epoch():  # only now have the hooks at its start made their metrics
+            self._count_metrics_once()
         return self._steps.receive(batch, partial(super().batch_to_device, batch, device, dataloader_idx))
 
     @override
@@ -177,7 +180,6 @@ class FSDP2SafeStrategy(CheckpointingStrategy):
         )
 
     def _start_loop(self) -> None:
-        self._count_metrics_once()
         self._steps.start_loop()
 
     on_validation_start = on_test_start = on_predict_start = _start_loop

@@ -19,6 +19,7 @@ from lightning_safety.control.topology import Topology
 from lightning_safety.measure.gradients import GradientNorms, gradient_norms, local
 from lightning_safety.parallel.session import Session
 from lightning_safety.parallel.weighting import Window
+from lightning_safety.strategies import remedies
 
 
 class ShardedPrecision(Precision):
@@ -62,7 +63,8 @@ class ShardedPrecision(Precision):
         def evaluate() -> Any:
             loss = closure()
             self._settle(optimizer)
-            before_optimizer_step(self, model, optimizer)
+            with remedies.if_shards_fail(remedies.NORMS):
+                before_optimizer_step(self, model, optimizer)
             return loss
 
         self._skipping = False
@@ -74,7 +76,7 @@ class ShardedPrecision(Precision):
         if self._skipping:
             return pending[0]
         # The step can only be left out once the gradients are known, so the closure's first result is ready-made.
-        with one_mesh_per_group(optimizer):
+        with one_mesh_per_group(optimizer), remedies.if_shards_fail(remedies.OPTIMIZER):
             return optimizer.step(closure=lambda: pending.pop() if pending else evaluate(), **kwargs)
 
     def gradient_norms(self) -> GradientNorms:

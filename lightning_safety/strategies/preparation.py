@@ -56,6 +56,11 @@ def prepare(module: LightningModule, mesh: Mesh, options: Options, prove: bool) 
                 f"{step} takes dataloader_iter, so we cannot make sure that tensor- and context-parallel peers get "
                 "the same batch. Have it take the batch."
             )
+    if options.tensor_parallel_size > 1 and any(type(part).__name__ == "PrefixEncoder" for part in module.modules()):
+        raise ValueError(
+            "Prefix tuning makes keys and values for all heads, which tensor parallelism splits. Use LoRA or prompt "
+            "tuning, or train without tensor_parallel_size."
+        )
     for metric in module.modules():
         if isinstance(metric, Metric):  # its states are neither parameters nor buffers
             metric.to(mesh.device)

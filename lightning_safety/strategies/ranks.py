@@ -1,5 +1,6 @@
 """Starting the ranks, and Lightning's collectives with every batch counted once."""
 
+from collections.abc import Iterator
 from datetime import timedelta
 from functools import partial
 from typing import Any, TypeVar
@@ -17,6 +18,7 @@ from lightning_safety.compat import lightning_trainer
 from lightning_safety.control.mesh import Mesh, build_mesh
 from lightning_safety.control.topology import Topology
 from lightning_safety.parallel.options import Options
+from lightning_safety.parallel.session import Session
 
 T = TypeVar("T")
 
@@ -25,6 +27,7 @@ class MeshStrategy(lightning_trainer.LaunchingStrategy):
     """Tensor- and context-parallel peers see the same batch, so sums and gathers take only their leader's value."""
 
     _mesh: Mesh
+    _session: Session | None = None
 
     def __init__(self, options: Options, timeout: timedelta, process_group_backend: str | None) -> None:
         super().__init__()
@@ -66,12 +69,14 @@ class MeshStrategy(lightning_trainer.LaunchingStrategy):
     @override
     def barrier(self, name: str | None = None) -> None:
         if dist.is_initialized():
+            self._wait_for_blocks()
             dist.barrier(device_ids=[self.root_device.index] if dist.get_backend() == "nccl" else None)
 
     @override
     def broadcast(self, obj: T, src: int = 0) -> T:
         box = [obj]
         if dist.is_initialized():
+            self._wait_for_blocks()
             dist.broadcast_object_list(box, src)
         return box[0]
 
@@ -82,6 +87,7 @@ class MeshStrategy(lightning_trainer.LaunchingStrategy):
         sums = reduce_op.lower() == "sum" if isinstance(reduce_op, str) else reduce_op == dist.ReduceOp.SUM
         if sums and self._spans_peers(group) and not self._topology.is_leader:
             tensor.zero_()
+        self._wait_for_blocks(group)
         return lightning_trainer.all_reduce(tensor, group, reduce_op)
 
     @override
@@ -91,8 +97,13 @@ class MeshStrategy(lightning_trainer.LaunchingStrategy):
 
     @override
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+        self._wait_for_blocks(group)
         gathered = super().all_gather(tensor, group, sync_grads)
         return gathered[:: self._topology.peers] if self._spans_peers(group) else gathered
+
+    def _wait_for_blocks(self, group: Any = None) -> None:
+        if self._session is not None and group in (None, dist.group.WORLD):
+            self._session.wait_for_blocks()
 
     def _spans_peers(self, group: Any) -> bool:
         return dist.is_initialized() and self._topology.peers > 1 and group in (None, dist.group.WORLD)
@@ -102,11 +113,18 @@ class MeshStrategy(lightning_trainer.LaunchingStrategy):
         if self._topology.peers == 1:
             return
         trainer: Any = self.lightning_module.trainer
-        held = [value for callback in trainer.callbacks for value in vars(callback).values()]
-        for holder in (self.lightning_module, *held):
-            for metric in holder.modules() if isinstance(holder, torch.nn.Module) else ():
-                if isinstance(metric, Metric) and metric.process_group is None and metric.dist_sync_fn is None:
-                    metric.dist_sync_fn = partial(_gather_from_leaders, self._topology.peers)
+        held = [value for holder in (self.lightning_module, *trainer.callbacks) for value in vars(holder).values()]
+        for metric in _metrics_in(held):
+            if metric.process_group is None and metric.dist_sync_fn is None:
+                metric.dist_sync_fn = partial(_gather_from_leaders, self._topology.peers)
+
+
+def _metrics_in(value: object, depth: int = 4) -> Iterator[Metric]:
+    if isinstance(value, torch.nn.Module):
+        yield from (module for module in value.modules() if isinstance(module, Metric))
+    elif depth and isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _metrics_in(item, depth - 1)
 
 
 def _gather_from_leaders(peers: int, state: Tensor, group: Any = None) -> list[Tensor]:

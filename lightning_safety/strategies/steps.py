@@ -9,12 +9,14 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from lightning_safety.compat.lightning_trainer import out_of_batches
 from lightning_safety.control.roll_call import Place, Report, roll_call
 from lightning_safety.parallel.session import Session
 from lightning_safety.parallel.turns import Tie
 from lightning_safety.parallel.weighting import LabelCounter, Window
+from lightning_safety.strategies import remedies
 
 
 class Steps:
@@ -25,6 +27,7 @@ class Steps:
         self._by_token = by_token
         self._seed: int | None = None
         self._given_weight: Tensor | None = None
+        self._epoch: tuple[Place, int] | None = None
         self._announced: set[str] = set()
 
     def start_loop(self) -> None:
@@ -33,6 +36,11 @@ class Steps:
             self._serve_if_done()
         else:
             roll_call(self._session.mesh, Report(self._place, out_of_batches(self._trainer)), self._when)
+
+    def new_epoch(self) -> bool:
+        """Whether another epoch or another loop has begun since this was last asked."""
+        last, self._epoch = self._epoch, (self._place, self._trainer.current_epoch)
+        return last != self._epoch
 
     def receive(self, batch: Any, transfer: Callable[[], Any]) -> Any:
         """Hold the batch's roll call while it is still on the host, and move it with the peers' shared randomness."""
@@ -61,6 +69,8 @@ class Steps:
 
     def weigh(self, loss: Tensor) -> Tensor:
         """End the forward pass, and give its loss the share that it has in the whole batch."""
+        if isinstance(loss, DTensor):
+            raise ValueError(remedies.PENALTY)
         counted, given = self._labels.take(), self._given_weight
         count = None if not self._by_token else counted if given is None else given.to(loss.device, non_blocking=True)
         if not self._session.finish_forward(count is not None):

@@ -23,6 +23,7 @@ class Graph:
     [
         torch.tensor,
         lambda values: torch.tensor(values, dtype=torch.bfloat16).expand(2, 2).T,
+        lambda values: torch.tensor([values])[:, -1],
         np.array,
         lambda values: [f"text {value}" for value in values],
         lambda values: BatchEncoding({"input_ids": torch.tensor(values)}),

@@ -44,8 +44,10 @@ def saved(folder, family="llama", **settings):
 
 
 def test_a_wide_model_is_proved_from_its_config_on_a_few_ranks(tmp_path):
-    status, output = check(saved(tmp_path, **WIDE), "--tp-size=8", "--cp-size=8", "--sequence-parallel")
+    folder = saved(tmp_path, **WIDE, quantization_config={"quant_method": "fp8"})
+    status, output = check(folder, "--tp-size=8", "--cp-size=8", "--sequence-parallel")
     assert status == 0
+    assert "load them dequantized" in output
     assert "sequence split in 64" in output
     assert "verified: LlamaForCausalLM is exact" in output
 

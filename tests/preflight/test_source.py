@@ -39,6 +39,7 @@ def test_a_config_with_a_byte_order_mark_and_crlf_reads_like_a_clean_one(tmp_pat
         (b'{"model_type": ["llama"]}', "model_type"),
         (b'{"model_type": "llama", "hidden_size": "wide"}', "malformed"),
         (b'{"model_type": "llama", "num_hidden_layers": -1}', "num_hidden_layers"),
+        (b'{"model_type": "llama", "num_attention_heads": 32, "num_key_value_heads": 5}', "do not divide 32 heads"),
     ],
 )
 def test_a_bad_folder_is_refused_in_one_line(tmp_path, content, cause):

@@ -14,7 +14,11 @@ class Evaluated(parity.Task):
         super().__init__(models.model())
         self.tokens, self.firsts = SumMetric(), CatMetric()
 
+    def on_validation_epoch_start(self):
+        self.late = {"rows": SumMetric().to(self.device)}
+
     def validation_step(self, batch):
+        self.late["rows"].update(len(batch["input_ids"]))
         self.tokens.update(batch["attention_mask"].sum())
         self.firsts.update(batch["input_ids"][:, 0])
         self.log("metric", self.tokens)
@@ -25,6 +29,7 @@ class Evaluated(parity.Task):
         self.seen = sorted(self.firsts.compute().tolist())
         self.gathered = len(self.all_gather(torch.ones(1)))
         self.firsts.reset()
+        self.rows = self.late["rows"].compute().item()
 
     test_step = validation_step
 
@@ -37,17 +42,17 @@ def validate_and_test():
     (validated,) = trainer.validate(module, DataLoader(models.rows(4)), verbose=False)
     (tested,) = trainer.test(module, DataLoader(models.rows(4)), verbose=False)
     assert tested == validated
-    return validated, module.seen, module.gathered
+    return validated, module.seen, module.gathered, module.rows
 
 
 def test_metrics_count_each_sample_once():
     rows, model = models.rows(4), models.model()
     tokens = sum(row["attention_mask"].sum().item() for row in rows)
     loss = sum(model(**default_collate([row])).loss.item() for row in rows) / 4
-    for logged, seen, gathered in ranks.run(4, validate_and_test):
+    for logged, seen, gathered, counted in ranks.run(4, validate_and_test):
         assert logged == pytest.approx({"metric": tokens, "sum": tokens, "loss": loss}, rel=1e-4)
         assert seen == sorted(row["input_ids"][0].item() for row in rows)
-        assert gathered == 2
+        assert (gathered, counted) == (2, 4)
 
 
 def predict():
@@ -68,6 +73,7 @@ def continuation(model, prompt, tokens):
 class Generating(parity.Task):
     def validation_step(self, batch):
         self.generated = [continuation(self.model, batch["prompt"], tokens) for tokens in batch["lengths"]]
+        self.calls = self.all_gather(len(self.generated)).flatten().tolist()
 
     def on_validation_end(self):
         self.outside = continuation(self.model, torch.tensor([[5, 6, 7]], device=self.device), 3)
@@ -81,6 +87,7 @@ def generate(options):
     plain = models.model().eval()
     plain.load_state_dict(parity.whole_weights(module.model))
     assert module.generated == [continuation(plain, batch["prompt"], tokens) for tokens in batch["lengths"]]
+    assert module.calls == [1, 2][: parity.data_ranks(options)[1]]
     assert module.outside == continuation(plain, torch.tensor([[5, 6, 7]]), 3)
 
 

@@ -179,3 +179,22 @@ class MadeLate(parity.Task):
 
 def test_a_model_made_in_configure_model_that_turns_checkpointing_on_later():
     ranks.run(2, check, CP, task=MadeLate)
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cell = nn.GRU(32, 32, batch_first=True)
+
+    def forward(self, hidden):
+        return self.cell(hidden)[0]
+
+
+def with_a_recurrent_layer():
+    model = models.model()
+    model.model.layers[0].mlp = Recurrent()
+    return model
+
+
+def test_a_recurrent_layer_in_a_block_gets_the_whole_sequence():
+    ranks.run(2, check, CP, build=with_a_recurrent_layer)

@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PrefixTuningConfig, get_peft_model
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -24,6 +24,10 @@ def with_dora():
     return get_peft_model(models.model(), LoraConfig(r=2, target_modules=["o_proj"], use_dora=True))
 
 
+def with_prefixes():
+    return get_peft_model(models.model(), PrefixTuningConfig(num_virtual_tokens=3, task_type="CAUSAL_LM"))
+
+
 def differs_by_rank():
     return models.model(intermediate_size=48 + int(os.environ["RANK"]))
 
@@ -38,6 +42,7 @@ REFUSALS = [
     (TP | {"tensor_parallel_plan": {"mlp.up_proj": "diagonal"}}, models.model, "unknown style 'diagonal'"),
     (TP | {"tensor_parallel_plan": {"mlp.upp_proj": "colwise"}}, models.model, "matches no module"),
     (TP, with_dora, "lora_magnitude_vector"),
+    (TP, with_prefixes, "Prefix tuning"),
     ({}, quantized, "model.lm_head.weight (torch.int8) is quantized"),
     ({"wrap": [nn.GRU]}, models.model, "wrap names GRU"),
     ({}, differs_by_rank, "rank 1 differs from rank 0's"),

@@ -105,7 +105,8 @@ def plan(source: str, job: Job, trust_remote_code: bool = False) -> Report:
 
 def _assumptions(job: Job) -> list[str]:
     accumulation = "gradient accumulation" if job.accumulates else "no gradient accumulation"
-    return [job.options.precision, job.optimizer.title, accumulation, "all weights trained", "full rows of text"]
+    weights = "all weights trained and none quantized"
+    return [job.options.precision, job.optimizer.title, accumulation, weights, "full rows of text"]
 
 
 def _attention(prediction: Prediction) -> str:

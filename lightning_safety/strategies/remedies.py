@@ -1,0 +1,37 @@
+"""Remedies for the errors of code that takes sharded tensors for plain ones."""
+
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch.distributed.tensor
+
+_DTENSOR = Path(torch.distributed.tensor.__file__).parent
+
+NORMS = (
+    "A hook failed on the sharded gradients. To clip, use gradient_clip_val or self.clip_gradients; for their norms, "
+    "GradientHealthMonitor. Anything else can read a whole gradient with parameter.grad.full_tensor(), on every rank."
+)
+OPTIMIZER = (
+    "The optimizer cannot step sharded weights. Use one that works element by element, such as AdamW or SGD; "
+    "cpu_offload=True keeps its state off the device."
+)
+PENALTY = (
+    "The loss was computed from sharded weights, as by a penalty over self.parameters(). Use the optimizer's "
+    "weight_decay, or add the penalty's gradient to parameter.grad in on_before_optimizer_step."
+)
+
+
+@contextmanager
+def if_shards_fail(remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, ValueError, AssertionError) as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        in_dtensor = any(Path(frame.filename).is_relative_to(_DTENSOR) for frame in frames)
+        about_shards = in_dtensor or "DTensor" in str(error) or frames[-1].name == "grad_norm"
+        # Running out of memory, and a peer that is gone, pass through the same code.
+        if not about_shards or isinstance(error, torch.OutOfMemoryError | torch.distributed.DistError):
+            raise
+        raise RuntimeError(f"{remedy} The error was: {error}") from error
