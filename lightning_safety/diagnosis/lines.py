@@ -23,10 +23,21 @@ _EXCEPTION = re.compile(rb"[A-Za-z_][\w.]{0,200}(?::|$)")
 _PREFIXES = re.compile(rb"\[[^\[\]]*\]|\([^()]*\)|<std\w+>|\d[TZ]")
 
 _LOUD = re.compile(rb"\b(?:ERROR|CRITICAL|FATAL|Uncaught|NCCL WARN|NVRM)\b|: error: |what\(\):|thread: \[")
-_MENTION = re.compile(
+_NATIVE_ERROR = re.compile(rb"what\(\):|\[[EF]\d* [^\]]*\.cpp:\d+\]")
+_HEDGE = re.compile(
     rb"(?i)\b(?:if|in case|avoids?|prevents?|tip|hint|note|no|without|sample|prompt|example|text)\b[^.\]]*$"
-    rb"|\b(?:raise \w+\(|except |print\().*$|\w\(f?['\"]$|^\s*# |\xe2\x94\x82 +\d+ "
 )
+_CODE = re.compile(rb"\b(?:raise \w+\(|except |print\().*$|\w\(f?['\"]$|^\s*# |\xe2\x94\x82 +\d+ ")
+_REPORT = re.compile(
+    rb"(?i)\b(?:error|fatal|critical|exception|(?:(?:sample|example) \S+ )?(?:failed|died|crashed))\b.*:[ '\"]"
+)
+_NONE_OF_IT = re.compile(
+    rb"(?i)(?:[ _](?:count|events?|errors?|steps|total)['\"]?[ :=]+|['\"]? ?[:=] *)(?:0|false|null)\b(?![.:]\d| ?<)"
+    rb"| ?-> ?\d"
+)
+_BEST_SO_FAR = re.compile(rb"(?i)\b(?:best[_ /]|lowest[_ /]|min_)(?:\w+[_ /])?$")
+_METRIC = re.compile(rb"[\w.]+Error: +(?:tensor\()?-?\d+\.\d+(?![\d.]| [A-Za-z]+ )")
+_NOT_FROM_SHELL = re.compile(rb"[A-Za-z]: Killed\n|\n\S+\n\S+\nKilled\n\S+\n")
 _LOW_LEVEL = re.compile(rb"\b(?:INFO|DEBUG|WARNING|(?<!NCCL )WARN|\w*Warning)\b|\[[IW]\d* |^ ?[IW]\d{4} ")
 _RECOVERY = re.compile(
     rb"(?i)\b(?:retry(?:ing)?|skipp(?:ing|ed)|ignor(?:ing|ed)|falling back|continuing|recover(?:ing|ed)"
@@ -56,6 +67,11 @@ class Line:
         end = self.end - self.text.endswith(b"\n", 0, self.end)
         boundary = _NEXT_LINE.search(self.text, end, end + 700)
         return self.text[self.start : boundary.start() if boundary else end + 700]
+
+    @property
+    def stop(self) -> int:
+        """Where the line ends, or the match if no line break is near."""
+        return max(self.text.find(b"\n", self.end - 1, self.end + 300), self.end)
 
     @property
     def quote(self) -> str:
@@ -88,6 +104,14 @@ class Line:
         return bool(re.match(rb"\[rank\d+\]: +[\w.]*(?:Error|Exception)\b", self.lead + self.rest[:100]))
 
     @property
+    def is_thrown(self) -> bool:
+        """Whether it stands under a traceback, plain or in rich's box, or is native code's last word."""
+        before = self.text[max(0, self.start - 1500) : self.start]
+        is_under_box = "╯".encode() in before[-300:]
+        is_under_frames = self._starts_line and b'File "' in before
+        return self._is_raised or is_under_frames or is_under_box or bool(_NATIVE_ERROR.search(self.lead))
+
+    @property
     def ends_traceback(self) -> bool:
         """Whether an exception's name stands where Python prints it, and not in a sentence or in source code."""
         if self._starts_line:
@@ -100,7 +124,25 @@ class Line:
     @property
     def is_mention(self) -> bool:
         """Whether the line only speaks of the failure, as a tip, a line of code or a training sample does."""
-        return bool(_MENTION.search(self._tone)) and not self._is_raised
+        if self._is_raised:
+            return False
+        if report := _REPORT.search(self.lead):  # as in "Error on sample 7: ", where only what follows can hedge
+            before = self.lead[: report.start()]
+            if not _HEDGE.search(before) and not _CODE.search(before):
+                return bool(_HEDGE.search(self.lead, report.end()))
+        return bool(_HEDGE.search(self._tone) or _CODE.search(self._tone))
+
+    @property
+    def is_measurement(self) -> bool:
+        """Whether the match is a name with a harmless value: a metric, a best so far, a count of 0 or a false flag."""
+        is_value = _NONE_OF_IT.match(self.text, self.end) or _METRIC.match(self.rest) or _BEST_SO_FAR.search(self.lead)
+        return bool(is_value) and not self._is_raised
+
+    @property
+    def is_from_shell(self) -> bool:
+        """Whether a lone ``Killed`` is the shell's, and not a label or an entry in a list of words."""
+        around = self.text[max(0, self.start - 60) : self.end + 30]
+        return "Killed" in self.match and not _NOT_FROM_SHELL.search(around)
 
     @property
     def is_low_level(self) -> bool:
@@ -112,9 +154,10 @@ class Line:
 
     @property
     def is_handled(self) -> bool:
-        """Whether the line, or the one that introduces its traceback, says that the program goes on."""
+        """Whether the line, the next one, or the one that introduces its traceback says that the program goes on."""
         if not self._is_raised:
-            return bool(_RECOVERY.search(self._tone + self.rest[:200]))
+            next_line = self.text[self.stop : self.stop + 100].lstrip().partition(b"\n")[0]
+            return bool(_RECOVERY.search(self._tone + self.rest[:200])) or b"Retrying" in next_line
         header = self.text.rfind(TRACEBACK, max(0, self.start - REACH), self.start)
         introduction = b"".join(self.text[max(0, header - 300) : max(0, header)].splitlines()[-2:])
         return b"Exception ignored" in introduction or b"Logging error" in introduction

@@ -4,13 +4,13 @@ import re
 from codecs import BOM_UTF8
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from itertools import chain, islice
 
 from lightning_safety.diagnosis.lines import REACH, TRACEBACK, Line, exception_under
 from lightning_safety.diagnosis.phrases import Catalogue, Signature
 from lightning_safety.diagnosis.sightings import Job, Sighting, Weight
 from lightning_safety.diagnosis.signatures import SIGNATURES, signatures_in
+from lightning_safety.diagnosis.timeline import ALL_WELL, Finality, Sign, Timeline
 
 MATCHES_READ = 10_000  # of one signature; past that it is a flood, of which each block's last few are enough
 _ANY_EXCEPTION = Signature("any exception that no signature knows", "exception", Weight.ERROR)
@@ -20,24 +20,7 @@ _STRAY_BYTES = bytes([*range(7), 8, *range(14, 27), *range(28, 32), 127, 0xFE, 0
 _ERROR_NAME = re.compile(rb"E(?:rror|xception)(?=:|\n| \[rank)")
 _NAME_BEFORE = re.compile(rb"[\w.]{0,100}\Z")
 _HEADER = re.compile(re.escape(TRACEBACK))
-# Each starts with a literal, which makes the search many times faster.
-_COUNTERS = [re.compile(start + rb"['\"]?[ =:] {0,12}(\d[\d.]{0,12})") for start in (b"tep", b"teration", b"poch")] + [
-    re.compile(rb"\| {0,8}(\d{1,12})/\d")
-]
-_ALL_WELL = [
-    Signature(phrase, "", Weight.CLUE)
-    for phrase in (
-        "Trainer.fit stopped",
-        "Training completed",
-        "Training complete",
-        "Training finished",
-        "Finished training",
-        "train_runtime",
-        "exits successfully",
-        "is moving again",
-    )
-]
-_CATALOGUE = Catalogue(SIGNATURES + _ALL_WELL)
+_CATALOGUE = Catalogue(SIGNATURES + ALL_WELL)
 _SETTINGS = {
     "world_size": rb"(?:world[ _]size|nranks|MEMBER: \d+/|processes registered\. Starting with)",
     "micro_batch_size": rb"(?:micro_batch_size|per_device_train_batch_size)",
@@ -91,21 +74,18 @@ class LogReader:
                 setattr(self.job, name, int(found[1]))
 
 
-class _Log:
+class _Log(Timeline):
     """What one log has shown so far."""
 
     def __init__(self, source: int, rank: int | None) -> None:
+        super().__init__()
         self.source, self.rank = source, rank
         self.has_rank_tags = False
-        self.seen: dict[tuple, tuple[Sighting, float]] = {}  # each kind's first sighting, and where its last one is
-        self.counters = [deque[tuple[int, bytes]](maxlen=400) for _ in _COUNTERS]
-        self.well_until = -1
 
     def note(self, signature: Signature, line: Line, offset: int, named: bytes | None) -> None:
-        position = offset + line.start
-        if signature in _ALL_WELL:
+        if signature in ALL_WELL:
             if not line.is_mention:
-                self.well_until = max(self.well_until, position)
+                self.note_success(signature, offset + line.start)
             return
         if (weight := _weigh(signature, line)) is None:
             return
@@ -114,34 +94,17 @@ class _Log:
         ranks = tuple(map(int, named.split(b","))) if named else () if speaker is None else (speaker,)
         message = re.sub(rb"\d+", b"", line.rest[:80]) if signature is _ANY_EXCEPTION else None
         key = (signature, weight, ranks, message)
-        if key in self.seen:
-            first, _ = self.seen[key]
-        else:
-            waiting = signature.cause == "hang" and not named
-            place = (self.source, position)
+        if key not in self.signs:
+            waiting = signature.cause == "hang" and weight > Weight.ERROR and not named
+            place = (self.source, offset + line.start)
             quote = line.match if weight is Weight.CLUE else line.quote
             if signature is _ANY_EXCEPTION and (frame := line.innermost_frame):
                 quote += f"\nat {frame}"
             first = Sighting(signature.cause, weight, quote, ranks, place, signature.explains, waiting)
-        self.seen[key] = first, float("inf") if line.is_uncaught else position
-
-    def note_progress(self, text: bytes, offset: int) -> None:
-        if self.seen:
-            for pattern, values in zip(_COUNTERS, self.counters, strict=True):
-                values.extend((offset + m.start(), m[1]) for m in deque(pattern.finditer(text), values.maxlen))
-
-    def sightings(self) -> list[Sighting]:
-        """All that the job did not outlive."""
-        kept = []
-        for sighting, last in self.seen.values():
-            steps = max(len({value for place, value in values if place > last}) for values in self.counters)
-            if steps < (50 if sighting.weight is Weight.CLUE else 2) and last > self.well_until:
-                kept.append(sighting)
-            elif steps < 50 and sighting.weight <= Weight.ERROR:
-                kept.append(replace(sighting, weight=Weight.OUTLIVED))
-        # Once the scheduler has called time, it is the one that kills.
-        called = [s.place for s in kept if s.cause == "preempted" and s.weight is Weight.OUTSIDE]
-        return [s for s in kept if not called or s.place <= min(called) or s.weight <= Weight.ERROR]
+            self.signs[key] = Sign(signature, first)
+        sign = self.signs[key]
+        sign.last, sign.count = offset + line.stop, sign.count + 1
+        sign.finality = max(sign.finality, _finality(signature, line))
 
 
 def _weigh(signature: Signature, line: Line) -> Weight | None:
@@ -149,13 +112,21 @@ def _weigh(signature: Signature, line: Line) -> Weight | None:
     weight = signature.weight
     if weight is Weight.CLUE or line.is_uncaught:
         return weight
-    if line.is_mention:
+    if line.is_mention or line.is_measurement or (signature.phrase.endswith("Killed\n") and not line.is_from_shell):
         return None
-    # Launchers and schedulers announce a death at any log level; programs do not.
+    if signature.is_obituary:
+        return weight
+    # A stall or a stop is announced at any log level; an error is not.
     is_announcement = Weight.DEATH <= weight <= Weight.OUTSIDE and signature.cause != "network"
     if line.is_handled or (line.is_low_level and not is_announcement):
         return Weight.HANDLED if weight is Weight.ROOT else None
     return weight
+
+
+def _finality(signature: Signature, line: Line) -> Finality:
+    if signature.is_obituary:
+        return Finality.OBITUARY
+    return Finality.UNCAUGHT if line.is_uncaught else Finality.RAISED if line.is_thrown else Finality.SAID
 
 
 def _windows(blocks: Iterable[bytes]) -> Iterator[tuple[bytes, int, range]]:

@@ -29,6 +29,7 @@ class Signature:
     cause: str
     weight: Weight
     explains: tuple[str, ...] = ()
+    is_obituary: bool = False
 
     @cached_property
     def words(self) -> set[bytes]:

@@ -3,6 +3,7 @@
 import re
 import time
 from collections import defaultdict
+from dataclasses import replace
 
 from lightning_safety.diagnosis.advice import CAUSES
 from lightning_safety.diagnosis.records import Record
@@ -10,6 +11,7 @@ from lightning_safety.diagnosis.sightings import Job, Sighting, Weight
 from lightning_safety.diagnosis.signatures import signatures_in
 
 _LIBRARY = re.compile(r"[/\\](?:(?:site|dist)-packages|lib[/\\]python3[.\d]*|lightning_safety)[/\\]|^<")
+_FROM_PEERS = re.compile(r"(?i:gloo|nccl|c10d)|torch[./\\](?:distributed|multiprocessing)")
 _NEARLY_FULL = 0.95
 
 
@@ -29,6 +31,10 @@ def examine(records: list[Record], job: Job) -> list[Sighting]:
         return [*raised, stall(records, first.blames, first)]
     if timed_out:
         return [stall(records, find_behind(records), next(record for record in records if record.rank in timed_out))]
+    all_raised = bool(records) and sum(bool(record.errors) for record in records) == records[0].world_size
+    if all_raised and all(sighting.weight >= Weight.ECHO for sighting in raised):
+        first_echo = min((s for s in raised if s.weight is Weight.ECHO), key=lambda sighting: sighting.place)
+        return [replace(first_echo, weight=Weight.FIRST_ECHO)]
     return raised
 
 
@@ -42,10 +48,16 @@ def read_errors(record: Record) -> list[Sighting]:
                 record.stopped_for, Weight.ROOT, _headline(record.errors[-1]), tuple(record.blames), (0, record.time)
             )
         ]
-    signatures = signatures_in(record.errors[0])
-    signatures += [
-        found for error in record.errors[1:] for found in signatures_in(error) if found.weight is Weight.ROOT
-    ]
+    # A loader polls its queue, so its errors come chained to an empty one.
+    first, *later = [error for error in record.errors if not error.startswith("_queue.Empty")] or record.errors
+    signatures = signatures_in(first)
+    if not any(map(_FROM_PEERS.search, [first, *record.stack[-1:]])):  # a data set or a logger has connections too
+        signatures = [
+            replace(found, weight=Weight.ERROR) if found.cause == "network" else found
+            for found in signatures
+            if found.weight is not Weight.ECHO or found.cause not in ("network", "exception")
+        ]
+    signatures += [found for error in later for found in signatures_in(error) if found.weight is Weight.ROOT]
     place, ranks = (0, record.time), (record.rank,)
     sightings = [Sighting(found.cause, found.weight, quote, ranks, place, found.explains) for found in signatures]
     if all(sighting.weight is Weight.CLUE for sighting in sightings):

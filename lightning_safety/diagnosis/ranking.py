@@ -25,7 +25,8 @@ def rank_findings(sightings: list[Sighting], job: Job) -> list[Finding]:
 
 
 def _precedence(sighting: Sighting) -> tuple:
-    return sighting.weight, sighting.place
+    says_least = sighting.weight is Weight.ECHO and sighting.cause == "exception"
+    return sighting.weight, says_least, sighting.place
 
 
 def _explained(sightings: list[Sighting]) -> list[Sighting]:

@@ -10,10 +10,11 @@ class Weight(IntEnum):
     ROOT = auto()  # names its own cause
     ERROR = auto()  # a rank's own error, which a ROOT may explain better
     DEATH = auto()  # this rank was the first to die or to stop
-    SUSPECT = auto()  # something died, perhaps at the launcher's hand
+    SUSPECT = auto()  # something died, perhaps at the launcher's hand; or a traceback with a few steps after it
     HANDLED = auto()  # a ROOT that the job caught: it counts only if the job then failed
     OUTSIDE = auto()  # a signal, a timeout or a lost link, which is also how others see a rank's death
-    OUTLIVED = auto()  # an error with a few steps after it, which may be no more than late output
+    OUTLIVED = auto()  # an error that the job seems to have survived: it counts only if the job then failed
+    FIRST_ECHO = auto()  # the earliest, in a job whose ranks all gave echoes
     ECHO = auto()  # says only that something else failed first
     CLUE = auto()  # no failure by itself, but tells what another one means
 

@@ -1,5 +1,6 @@
 """What each failure looks like in a log. ``Signature`` gives the notation, and ``Weight`` the order of precedence."""
 
+from lightning_safety.diagnosis.obituaries import OBITUARIES
 from lightning_safety.diagnosis.phrases import Catalogue, Signature
 from lightning_safety.diagnosis.sightings import Weight
 
@@ -13,6 +14,7 @@ PHRASES: dict[tuple[str, Weight], list[str]] = {
         "XPU out of memory",
         "MPS backend out of memory",
         "CUDA error out of memory",
+        "cuda runtime error # out of memory",
         "Cuda failure out of memory",
         "Cuda failure # out of memory",
         "Triton Error [CUDA] out of memory",
@@ -25,12 +27,6 @@ PHRASES: dict[tuple[str, Weight], list[str]] = {
         "torch.OutOfMemoryError",
     ],
     ("host_oom", ROOT): [
-        "oom-kill event",
-        "oom_kill event",
-        "task # Out Of Memory",
-        "Exceeded job memory limit",
-        "Out of memory Killed process",
-        "OOMKilled",
         "Stopped after step #, before the host runs out of memory",
         "node running low on memory",
         "DefaultCPUAllocator can't allocate memory",
@@ -40,26 +36,6 @@ PHRASES: dict[tuple[str, Weight], list[str]] = {
         "ArrayMemoryError",
         "MemoryError",
         "DataLoader worker (pid #) is killed by signal Killed",
-    ],
-    # Nothing says who sent a SIGKILL, but nearly always it was the kernel, for want of memory.
-    ("host_oom", DEATH): [
-        "first observed failure * rank {ranks} (local_rank #) * exitcode -9",
-        "rank {ranks} Child process with PID # terminated with code -9",
-        "process {ranks} terminated with signal SIGKILL",
-    ],
-    ("host_oom", SUSPECT): [
-        "failed (exitcode -9) local_rank {ranks}",
-        "exitcode -9",
-        "Signal 9 (SIGKILL) received",
-        "exits with return code -9",
-        "died with Signals.SIGKILL",
-        "exited on signal 9",
-        "exit code 137",
-        "task # Killed",
-        "line # # Killed",
-        "\nKilled\n",
-        "]Killed\n",
-        ": Killed\n",
     ],
     ("shared_memory", ROOT): [
         "insufficient shared memory",
@@ -72,7 +48,6 @@ PHRASES: dict[tuple[str, Weight], list[str]] = {
         "No space left on device /dev/shm",
     ],
     ("shared_memory", CLUE): ["_multiprocessing.SemLock"],
-    ("shared_memory", SUSPECT): ["Signal 7 (SIGBUS) received", "Bus error (core dumped)"],
     ("disk_full", ROOT): [
         "No space left on device",
         "Disk quota exceeded",
@@ -151,6 +126,8 @@ PHRASES: dict[tuple[str, Weight], list[str]] = {
         "Broken pipe",
         "remote process exited",
         "NCCL communicator was aborted",
+        "ncclRemoteError",
+        "ncclInternalError",
         "ncclSystemError",
         "NCCL Error #",
         "gloo/transport",
@@ -171,6 +148,7 @@ PHRASES: dict[tuple[str, Weight], list[str]] = {
     ],
     # Ranks that are out of step read one message's bytes as another's size.
     ("collective_mismatch", ROOT): ["out of memory Tried to allocate more than 1EB"],
+    ("hang", ERROR): ["DataLoader timed out after"],
     ("hang", DEATH): [
         "Watchdog: no progress for * behind: rank {ranks}",
         "Watchdog: no progress for * behind: ranks {ranks}",
@@ -184,35 +162,15 @@ PHRASES: dict[tuple[str, Weight], list[str]] = {
         "Timed out waiting #ms for",
         "wait timeout after #ms",
         "Socket Timeout",
-        "DataLoader timed out after",
     ],
     ("hang", ECHO): ["Received a dump signal", "Observed flight recorder dump signal"],
-    ("preempted", OUTSIDE): [
-        "DUE TO PREEMPTION",
-        "DUE TO TIME LIMIT",
-        "DUE TO JOB REQUEUE",
-        "job killed walltime",
-        "TERM_RUNLIMIT",
-        "this job is preempted",
-        "Handling auto-requeue signal",
-        "Received # death signal",
-        "Received Signals.SIGTERM death signal",
-        "SignalException Process # got signal",
-        "SIGTERMException",
-        "Preempted: rank {ranks} received",
-        "Preempted: ranks {ranks} received",
-    ],
-    ("preempted", ECHO): [
-        "CANCELLED AT",
-        "Received SIGTERM",
-        "Signal 15 (SIGTERM) received",
-        "is killed by signal Terminated",
-    ],
-    ("hardware", OUTSIDE): ["DUE TO NODE FAILURE"],
+    ("preempted", OUTSIDE): ["SIGTERMException"],
+    ("preempted", ECHO): ["Received SIGTERM", "is killed by signal Terminated"],
     ("launch_config", ROOT): [
         "Address already in use",
         "Duplicate GPU detected",
         "invalid device ordinal",
+        "are busy or unavailable",
         "no kernel image is available",
         "CUDA driver version is insufficient",
         "NVIDIA driver on your system is too old",
@@ -242,41 +200,21 @@ PHRASES: dict[tuple[str, Weight], list[str]] = {
         "Loss is nan",
         "Loss is inf",
         "NaN loss detected",
+        "NaN loss encountered",
+        "NaN detected in",
+        "NaN in loss",
+        "non finite loss",
+        "loss is not finite",
+        "training_step is nan",
+        "Detected nan and/or inf",
+        "found invalid values * nan",
         "FloatingPointError",
         "steps in a row had a non-finite gradient",
     ],
-    ("non_finite", SUSPECT): ["loss nan", "loss inf"],
-    ("killed", DEATH): [
-        "first observed failure * rank {ranks} (local_rank #) * exitcode -11",
-        "rank {ranks} Child process with PID # terminated with code -11",
-        "process {ranks} terminated with signal SIGSEGV",
-        "rank {ranks} died without a word",
-    ],
-    ("killed", SUSPECT): [
-        "Segmentation fault",
-        "failed (exitcode -11) local_rank {ranks}",
-        "SIGSEGV) received",
-        "exits with return code -11",
-        "Illegal instruction (core dumped)",
-        "KeyboardInterrupt",
-    ],
-    ("killed", ECHO): [
-        "SIGABRT",
-        "Fatal Python error Aborted",
-        "Aborted (core dumped)",
-        "DataLoader worker (pid(s) * exited unexpectedly",
-    ],
-    ("exception", ECHO): [
-        "ChildFailedError",
-        "ProcessRaisedException",
-        "ProcessExitedException",
-        "returned non-zero exit status",
-        "Child process with PID # terminated with code",
-        "failed (exitcode #)",
-        "exits with return code #",
-        "task # Exited with exit code",
-        "ActorDiedError",
-    ],
+    ("non_finite", SUSPECT): ["loss nan", "loss inf", "grad_norm nan", "grad norm nan"],
+    ("killed", SUSPECT): ["KeyboardInterrupt"],
+    ("killed", ECHO): ["SIGABRT", "DataLoader worker (pid(s) * exited unexpectedly"],
+    ("exception", ECHO): ["returned non-zero exit status", "ActorDiedError", "_queue.Empty"],
 }
 
 # A fault on the device surfaces as some later call's CUDA error, and the launcher sees only the signal.
@@ -291,7 +229,12 @@ EXPLAINS = {
     ("collective_mismatch", ROOT): ("gpu_oom",),
 }
 
-SIGNATURES = [Signature(phrase, *kind, EXPLAINS.get(kind, ())) for kind, group in PHRASES.items() for phrase in group]
+SIGNATURES = [
+    Signature(phrase, *kind, EXPLAINS.get(kind, ()), is_obituary=table is OBITUARIES)
+    for table in (PHRASES, OBITUARIES)
+    for kind, group in table.items()
+    for phrase in group
+]
 _CATALOGUE = Catalogue(SIGNATURES)
 
 

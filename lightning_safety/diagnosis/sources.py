@@ -22,7 +22,7 @@ STANDARD_INPUT = Path("-")
 
 # A run's folder also holds weights, data and code, any of which may contain the words of an error.
 _LOG_NAME = re.compile(
-    r"(?i)(?:.*\.(?:log|txt|(?:std)?(?:out|err)|output|error|[oe]\d+)|(?!core)[^.]+)(?:\.\d+)?(?:\.gz)?"
+    r"(?i)(?!vocab|merges)(?:.*\.(?:log|txt|(?:std)?(?:out|err)|output|error|[oe]\d+)|(?!core)[^.]+)(?:\.\d+)?(?:\.gz)?"
 )
 _RANK_IN_PATH = re.compile(r"(?<![a-z])rank[-_]?(\d{1,7})(?:[./_-][^/]*)?$|attempt_\d+/(\d{1,7})/std\w+\.log$")
 

@@ -66,6 +66,38 @@ def test_a_rank_that_waits_for_a_waiting_rank_does_not_get_it_blamed(run):
     assert verdict(run) == [("hang", [1])]
 
 
+@pytest.mark.parametrize(
+    ("errors", "cause"),
+    [
+        (["ConnectionResetError: [Errno 104] Connection reset by peer"], "exception"),
+        (["BrokenPipeError: [Errno 32] Broken pipe", "KeyError: 'labels'"], "exception"),
+        (["OSError: [Errno 113] No route to host"], "network"),
+        (["_queue.Empty", "RuntimeError: DataLoader timed out after 60 seconds"], "hang"),
+    ],
+)
+def test_a_ranks_own_lost_connection_is_no_echo(run, errors, cause):
+    write(run, {"errors": [CLOSED], "time": 99.0}, {"errors": errors, "stack": ["data.py:3 in __iter__"]})
+    assert verdict(run) == [(cause, [1])]
+
+
+def test_a_lost_connection_in_torch_distributed_is_an_echo(run):
+    stack = ["/opt/site-packages/torch/distributed/rendezvous.py:3 in barrier"]
+    write(run, {"errors": ["RuntimeError: Connection reset by peer"], "stack": stack, "time": 101.0}, {})
+    assert verdict(run) == [("killed", [1])]
+
+
+def test_when_every_rank_gives_an_echo_the_earliest_is_blamed(run):
+    write(run, {"errors": [CLOSED], "time": 101.0}, {"errors": [CLOSED]}, {"errors": [CLOSED], "time": 101.0})
+    (run.parents[1] / "job.log").write_text(f"[rank0]: {CLOSED}\n")
+    assert verdict(run) == [("network", [1])]
+
+
+def test_a_tokenizers_files_are_not_logs(run):
+    for name in ("vocab.txt", "merges.txt"):
+        (run.parents[1] / name).write_text("Killed\nMemoryError\n")
+    assert verdict(run) == []
+
+
 def test_advice_on_gpu_memory_leaves_out_the_options_in_use(run):
     layout = {"activation_checkpointing": True, "fused_loss": False, "context_parallel_size": 1}
     write(run, {"errors": [out_of_memory()], "layout": layout, "batch": {"input_ids": [4, 512]}})

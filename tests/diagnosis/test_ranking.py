@@ -101,16 +101,61 @@ def test_a_batch_skipped_on_one_rank_explains_the_timeout_of_the_others():
         + traceback("AssertionError: child"),
         "    except torch.OutOfMemoryError:",
         "No uncorrectable ECC error was found",
+        "If you see this error: CUDA out of memory, lower the batch size.",
+        "sample 7: 'Error: CUDA out of memory'",
+        '    print("Error: CUDA out of memory")',
+        "prediction: killed\nlabel: Killed",
+        "[PAD]\nthe\nkilled\nriver",
+        "[PAD]\nthe\nKilled\nriver",
+        "MeanSquaredError: 0.0123\nCalibrationError: tensor(0.02)",
+        '"State": {"Status": "exited", "OOMKilled": false, "ExitCode": 0}',
+        "Summary: 0 errors, CUDA out of memory events: 0, NaN loss detected: false",
+        "loss nan count: 0",
+        "best_loss: inf",
+        "val loss: inf -> 0.52",
+        "Stopping early due to time limit",
+        "ConnectionResetError(104, 'Connection reset by peer') thrown by the hub\nRetrying in 1s [Retry 1/5].",
     ],
 )
 def test_a_mention_is_no_failure_even_at_the_end_of_a_log(mention):
     assert verdict(steps(1, 4) + mention + "\n") == []
 
 
-@pytest.mark.parametrize("after", [steps(5, 8), "`Trainer.fit` stopped: `max_steps=4` reached.\n"])
-@pytest.mark.parametrize("trouble", [traceback("OSError: bad image"), traceback(out_of_memory()), "step 4 loss nan\n"])
-def test_a_run_that_went_on_is_healthy(trouble, after):
-    assert verdict(steps(1, 4) + trouble + after) == []
+@pytest.mark.parametrize(
+    "line",
+    [
+        "2025-03-02 10:00:01.1 | ERROR    | __main__:main:31 - Training failed with no checkpoint saved: {}",
+        "ERROR text-generation worker died: {}",
+        '{{"level":"ERROR","rank":3,"text":"{}"}}',
+        "Error on sample 1234: {}",
+        "Sample 1234 failed: {}",
+        "ERROR step failed: OutOfMemoryError('{}')",
+    ],
+)
+def test_a_reported_failure_is_no_mention_whatever_words_lead_to_it(line):
+    assert verdict(steps(1, 4) + line.format("CUDA out of memory. Tried to allocate 2 GiB") + "\n") == [("gpu_oom", [])]
+
+
+@pytest.mark.parametrize("name", ["ncclRemoteError", "ncclInternalError"])
+def test_nccls_own_error_names_are_echoes(name):
+    echo = traceback(f"torch.distributed.DistBackendError: NCCL error\n[rank1]: {name}: A call failed.", 1)
+    assert verdict(echo + summary(0, -9)) == [("host_oom", [0])]
+    assert verdict(echo + traceback("KeyError: 'labels'", 2)) == [("exception", [2])]
+    assert verdict("NCCL WARN NET/IB : Got completion with error 12\n" + echo) == [("network", [])]
+
+
+def test_a_loaders_timeout_is_a_stall_of_its_own_rank():
+    log = traceback("_queue.Empty", 0) + traceback("RuntimeError: DataLoader timed out after 60 seconds", 0)
+    assert verdict("world_size: 2\n" + log + timeout(1)) == [("hang", [0])]
+
+
+def test_a_rank_that_was_terminated_first_outranks_its_peers_echoes():
+    assert verdict(traceback(CLOSED, 0) + summary(1, -15)) == [("preempted", [1])]
+
+
+def test_a_bound_of_zero_is_not_a_count_of_zero():
+    log = "Assertion `index out of bounds: 0 <= tmp4 < 32000` failed.\n" + traceback(FAULT, 1)
+    assert verdict(log) == [("index_out_of_range", [1])]
 
 
 @pytest.mark.parametrize(
