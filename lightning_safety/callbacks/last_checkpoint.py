@@ -6,11 +6,15 @@ the folder is that of the logger's version, which is new in every run. Then we u
 
 import itertools
 import os
+from pathlib import Path
 from weakref import WeakSet
 
 import torch
+from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
+
+from lightning_safety.compat.lightning_signals import has_last
 
 _follow_the_logger: WeakSet[ModelCheckpoint] = WeakSet()
 
@@ -25,6 +29,20 @@ def lasting_keepers(trainer: Trainer) -> list[ModelCheckpoint]:
 def stand_in_keeper(trainer: Trainer) -> ModelCheckpoint | None:
     """One for ``default_root_dir/checkpoints``, unless the Trainer has a lasting one of its own."""
     return None if lasting_keepers(trainer) else ModelCheckpoint(f"{trainer.default_root_dir}/checkpoints")
+
+
+def extra_keepers(trainer: Trainer) -> list[ModelCheckpoint]:
+    """Where else ``ckpt_path="last"`` has to look.
+
+    A checkpoint in a folder that stays may have been overtaken by a run that saved under its logger's version.
+    """
+    extra = [stand_in] if (stand_in := stand_in_keeper(trainer)) else []
+    follows = any(keeper in _follow_the_logger for keeper in trainer.checkpoint_callbacks)
+    if not (follows and any(has_last(keeper, trainer) for keeper in extra + lasting_keepers(trainer))):
+        return extra
+    root = f"{trainer.loggers[0].save_dir or trainer.default_root_dir}/{trainer.loggers[0].name}"
+    versions = files.ls(root, detail=False) if (files := get_filesystem(root)).isdir(root) else []
+    return extra + [ModelCheckpoint(f"{root}/{Path(version).name}/checkpoints") for version in versions]
 
 
 def save_last(trainer: Trainer) -> str:

@@ -11,7 +11,7 @@ from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.utilities import rank_zero_info
 from typing_extensions import override
 
-from lightning_safety.callbacks.last_checkpoint import lasting_keepers, stand_in_keeper
+from lightning_safety.callbacks.last_checkpoint import extra_keepers, lasting_keepers
 from lightning_safety.callbacks.stopping import Stop, stop_together
 from lightning_safety.compat import lightning_steps
 from lightning_safety.compat.lightning_signals import widen_search_for_last
@@ -174,4 +174,4 @@ def _log(step: Step) -> None:
     step.trainer.logged_metrics.update(zip(metrics, values, strict=True))
 
 
-widen_search_for_last(lambda trainer: stand_in_keeper(trainer) if _monitors(trainer) else None)
+widen_search_for_last(lambda trainer: extra_keepers(trainer) if _monitors(trainer) else [])

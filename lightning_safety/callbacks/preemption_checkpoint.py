@@ -1,7 +1,5 @@
 """Save and stop when the scheduler asks."""
 
-import functools
-import os
 import signal
 import threading
 from collections.abc import Callable
@@ -15,6 +13,7 @@ from typing_extensions import override
 from lightning_safety.callbacks.intercept import intercepted
 from lightning_safety.callbacks.monitor import Monitor, Report, Step
 from lightning_safety.callbacks.stopping import Stop
+from lightning_safety.callbacks.worker_shield import shielded_workers
 from lightning_safety.compat.lightning_signals import cluster_environment, handler_registration, sigterm_poll
 from lightning_safety.control.channel import name_ranks
 
@@ -33,12 +32,23 @@ class PreemptionCheckpoint(Monitor):
         self._received = 0
 
     @override
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        # This early, since ``trainer.estimated_stepping_batches`` starts the workers in ``configure_optimizers``.
+        if stage == "fit" and threading.current_thread() is threading.main_thread():
+            self._until_the_end.enter_context(shielded_workers(_signals(trainer)))
+
+    @override
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._end()  # the Tuner's fit has no ``on_fit_end``
+
+    @override
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._received = 0
         if threading.current_thread() is not threading.main_thread():
             self._explain("signals", "Python delivers them to the main thread, and fit() runs in another.")
             return
-        handler = _Handler(self, {signal.SIGTERM, signal.SIGUSR1, _requeue_signal(trainer) or signal.SIGTERM})
+        handler = _Handler(self, _signals(trainer))
         self._until_the_end.enter_context(intercepted(*handler_registration(trainer), handler.install_after))
         if poll := sigterm_poll(trainer):  # with Lightning's handler gone, it would only make the host wait for the GPU
             self._until_the_end.enter_context(intercepted(*poll, lambda _: None))
@@ -70,7 +80,6 @@ class _Handler:
         install_lightnings()
         for number in self.signals:
             signal.signal(number, self)
-        _shield_forked_workers()
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         self.callback._received = self.callback._received or number
@@ -78,29 +87,12 @@ class _Handler:
             earlier(number, frame)
 
 
+def _signals(trainer: Trainer) -> set[int]:
+    return {signal.SIGTERM, signal.SIGUSR1, _requeue_signal(trainer) or signal.SIGTERM}
+
+
 def _requeue_signal(trainer: Trainer) -> int | None:
     environment = cluster_environment(trainer)
     if isinstance(environment, SLURMEnvironment) and environment.auto_requeue:
         return environment.requeue_signal
     return None
-
-
-@functools.cache
-def _shield_forked_workers() -> None:
-    if hasattr(signal, "sigwaitinfo"):
-        os.register_at_fork(after_in_child=_obey_only_the_parent)
-
-
-def _obey_only_the_parent() -> None:
-    """SLURM and torchrun signal loader workers too, and a rank whose worker has died fails before it can save."""
-    handler, parent = signal.getsignal(signal.SIGTERM), os.getppid()
-    if not isinstance(handler, _Handler):
-        return
-
-    def wait() -> None:
-        while signal.sigwaitinfo(handler.signals).si_pid != parent and os.getppid() == parent:
-            pass
-        os._exit(0)  # as torch's workers do when their parent ends them
-
-    signal.pthread_sigmask(signal.SIG_BLOCK, handler.signals)
-    threading.Thread(target=wait, name="lightning-safety-signals", daemon=True).start()

@@ -1,9 +1,10 @@
 """Lightning's signal handlers, and how it finds the checkpoint of a run that a signal has stopped."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
 
 
@@ -31,8 +32,13 @@ def cluster_environment(trainer: Trainer) -> Any:
     return trainer._accelerator_connector.cluster_environment
 
 
-def widen_search_for_last(extra_keeper: Callable[[Trainer], Callback | None]) -> None:
-    """Have ``ckpt_path="last"`` also look in the folder of the ``ModelCheckpoint`` that ``extra_keeper`` gives, if any.
+def has_last(keeper: ModelCheckpoint, trainer: Trainer) -> bool:
+    """Whether ``ckpt_path="last"`` would find anything in this callback's folder."""
+    return bool(keeper._find_last_checkpoints(trainer))
+
+
+def widen_search_for_last(extra_keepers: Callable[[Trainer], Sequence[Callback]]) -> None:
+    """Have ``ckpt_path="last"`` also look in the folder of each ``ModelCheckpoint`` that ``extra_keepers`` gives.
 
     This is done to the class, since the path is resolved before any hook of a callback.
     """
@@ -41,8 +47,8 @@ def widen_search_for_last(extra_keeper: Callable[[Trainer], Callback | None]) ->
 
     def parse_widely(connector: Any, state_fn: Any, ckpt_path: Any, *args: Any, **kwargs: Any) -> Any:
         trainer, callbacks = connector.trainer, connector.trainer.callbacks
-        if ckpt_path == "last" and (extra := extra_keeper(trainer)) is not None:
-            trainer.callbacks = [*callbacks, extra]
+        if ckpt_path == "last":
+            trainer.callbacks = [*callbacks, *extra_keepers(trainer)]
         try:
             return parse(connector, state_fn, ckpt_path, *args, **kwargs)
         finally:

@@ -1,6 +1,7 @@
 import multiprocessing
 import os
 import signal
+import subprocess
 import threading
 
 import pytest
@@ -121,6 +122,25 @@ def train_with_defaults(layout, folder, keeps, signalled_rank):
     return steps
 
 
+def stop_and_resume_twice(strategy, folder):
+    def run(steps, signalled_rank=None):
+        module, seen = Signalled(signalled_rank), []
+        module.before_step = lambda module, _: seen.append(module.global_step)
+        callbacks = [PreemptionCheckpoint(), ModelCheckpoint(every_n_train_steps=2, save_last=True)]
+        options = {"logger": CSVLogger(folder), "default_root_dir": folder, "enable_checkpointing": True}
+        ranks.trainer(strategy=strategy, callbacks=callbacks, max_steps=steps, **options).fit(module, ckpt_path="last")
+        return seen
+
+    with pytest.raises(SystemExit):
+        run(6, signalled_rank=0)
+    return run(6), run(8)
+
+
+@pytest.mark.parametrize("strategy", ["auto", "fsdp2_safe"])
+def test_last_is_not_that_of_a_stop_once_a_later_run_has_saved_in_its_log_folder(strategy, tmp_path):
+    assert ranks.run(1, stop_and_resume_twice, strategy, tmp_path) == [([3, 4, 5], [6, 7])]
+
+
 def test_an_earlier_handler_is_still_called_and_is_put_back(tmp_path):
     calls = []
     before = signal.signal(signal.SIGUSR1, own := lambda number, frame: calls.append(number))
@@ -148,14 +168,40 @@ class SignalledWithItsWorkers(Signalled):
         os.system(f"kill -TERM {' '.join(map(str, family))}; sleep 0.3")
 
 
-def train_with_workers(folder):
-    train("one_device", folder, SignalledWithItsWorkers(0, workers=2), accumulate_grad_batches=8)
+class WithEarlyWorkers(SignalledWithItsWorkers):
+    def configure_optimizers(self):
+        assert self.trainer.estimated_stepping_batches == 1  # which starts them
+        return super().configure_optimizers()
 
 
-def test_a_signal_that_reaches_the_loaders_workers_too_does_not_cost_the_checkpoint(tmp_path):
-    [outcome] = ranks.launch(1, train_with_workers, tmp_path, timeout=60)
+def train_with_workers(folder, kind):
+    train("one_device", folder, kind(0, workers=2), accumulate_grad_batches=8)
+
+
+@pytest.mark.parametrize("kind", [SignalledWithItsWorkers, WithEarlyWorkers])
+def test_a_signal_that_reaches_the_loaders_workers_too_does_not_cost_the_checkpoint(kind, tmp_path):
+    [outcome] = ranks.launch(1, train_with_workers, tmp_path, kind, timeout=60)
     assert outcome.exitcode == 143, outcome.output
     assert torch.load(tmp_path / "last.ckpt")["global_step"] == 1
+
+
+def end_a_program(batch):
+    for options in ({}, {"preexec_fn": os.setsid}):
+        with subprocess.Popen(["sleep", "3"], **options) as program:
+            program.terminate()
+        assert program.returncode == -signal.SIGTERM
+    return batch
+
+
+def train_with_programs(folder):
+    module = Signalled()
+    module.train_dataloader = lambda: DataLoader(module.data, None, num_workers=1, collate_fn=end_a_program)
+    module.on_train_start = lambda: end_a_program(None)
+    train("one_device", folder, module, max_steps=1)
+
+
+def test_a_program_that_a_worker_or_a_rank_starts_can_be_ended(tmp_path):
+    ranks.run(1, train_with_programs, tmp_path)
 
 
 def train_under_slurm(folder, *args):

@@ -1,6 +1,7 @@
 import inspect
 import signal
 
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins.environments import LightningEnvironment
 
 from lightning_safety.callbacks.intercept import intercepted
@@ -31,3 +32,10 @@ def test_the_poll_is_found_wherever_the_loop_has_one():
     trainer = monitored.trainer("one_device", [])
     polls = "sigterm" in inspect.getsource(type(trainer.fit_loop.epoch_loop).advance)
     assert (lightning_signals.sigterm_poll(trainer) is not None) == polls
+
+
+def test_a_callback_is_asked_whether_its_folder_has_a_last_checkpoint(tmp_path):
+    keeper, trainer = ModelCheckpoint(tmp_path), monitored.trainer("one_device", [])
+    assert not lightning_signals.has_last(keeper, trainer)
+    (tmp_path / "last.ckpt").touch()
+    assert lightning_signals.has_last(keeper, trainer)
