@@ -9,7 +9,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from itertools import islice
 from pathlib import Path
 from types import FrameType
@@ -47,6 +47,7 @@ class Recorder:
         self.batch: object = None
         self.on_beat: Callable[[], None] = lambda: None
         self.on_move: Callable[[str, float], None] = lambda phase, seconds: None
+        self.until_the_end = ExitStack()
         self._training_thread = threading.get_ident()
         self._lock, self._stopped = threading.Lock(), threading.Event()
         self._looked_at_batch = 0.0
@@ -154,6 +155,7 @@ class Recorder:
         with self._lock:
             self._stopped.set()
         self._thread.join()
+        self.until_the_end.close()
         self._cancel_exit()
         if self._catches_signals:
             faulthandler.disable()

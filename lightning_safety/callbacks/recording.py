@@ -5,26 +5,30 @@ import os
 import platform
 import secrets
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import is_dataclass
 from datetime import datetime, timezone
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.trainer.states import TrainerFn
 from torch.multiprocessing.spawn import ProcessException, ProcessRaisedException
 from typing_extensions import override
 
-from lightning_safety.callbacks.recorder import Recorder
+from lightning_safety.callbacks.intercept import intercepted
+from lightning_safety.callbacks.recorder import START_UP, Recorder
 from lightning_safety.compat.torch_process_groups import first_proposal
 from lightning_safety.diagnosis import records
 from lightning_safety.diagnosis.redaction import redact
 
 log = logging.getLogger(__name__)
 
-SAVING, FINISHING = "a checkpoint's save", "the end of training"
+TRAINING, SAVING, FINISHING = "the training step", "a checkpoint's save", "the end of training"
 
 # Kept here and not on the callbacks, which may be pickled or copied at any time.
 _recorders: WeakKeyDictionary[Trainer, Recorder] = WeakKeyDictionary()
@@ -66,7 +70,7 @@ class RecordingCallback(Callback):
 
     def _enter(self, trainer: Trainer, phase: str, batch: object = None) -> None:
         if recorder := _recorders.get(trainer):
-            recorder.move(phase, trainer.global_step)
+            _move(recorder, trainer, phase)
             recorder.hold(batch)
 
     def _within_step(self, trainer: Trainer, phase: str) -> None:
@@ -79,7 +83,7 @@ class RecordingCallback(Callback):
 
     @override
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, *_: Any) -> None:
-        self._enter(trainer, "the training step", batch)
+        self._enter(trainer, TRAINING, batch)
 
     @override
     def on_before_backward(self, trainer: Trainer, *_: Any) -> None:
@@ -115,10 +119,6 @@ class RecordingCallback(Callback):
     on_validation_epoch_end = on_test_epoch_end = on_predict_epoch_end = _end_evaluation
 
     @override
-    def on_save_checkpoint(self, trainer: Trainer, *_: Any) -> None:
-        self._enter(trainer, SAVING)
-
-    @override
     def on_train_end(self, trainer: Trainer, *_: Any) -> None:
         self._enter(trainer, FINISHING)
 
@@ -129,8 +129,24 @@ def recorder_of(trainer: Trainer) -> Recorder:
         folder = _reports(trainer) / _run_name(trainer)
         recorder = Recorder(folder, trainer.global_rank, trainer.world_size, trainer.strategy.root_device)
         recorder.record.layout, recorder.record.versions = _layout(trainer), _versions()
+        recorder.until_the_end.enter_context(intercepted(trainer, "save_checkpoint", partial(_save, recorder, trainer)))
         _recorders[trainer] = recorder
     return _recorders[trainer]
+
+
+def _move(recorder: Recorder, trainer: Trainer, phase: str) -> None:
+    """A fit starts up until its first batch: it may yet build its loader, and read past the batches that are done."""
+    is_starting = recorder.position[0] == START_UP and trainer.state.fn == TrainerFn.FITTING and phase != TRAINING
+    recorder.move(START_UP if is_starting else phase, trainer.global_step)
+
+
+def _save(recorder: Recorder, trainer: Trainer, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    """No hook marks the end of a save, nor the start of one that holds only weights."""
+    interrupted = recorder.position[0]
+    if interrupted != START_UP:
+        recorder.move(SAVING, trainer.global_step)
+    save(*args, **kwargs)
+    recorder.move(interrupted, trainer.global_step)
 
 
 def _reports(trainer: Trainer) -> Path:

@@ -38,8 +38,8 @@ class Watchdog(RecordingCallback):
 
     Args:
         timeout: Seconds, or a ``timedelta``, that one phase of a step, one batch or one save may take before every rank
-            exits with status 1. Start-up is exempt; a first step that compiles is not. With None the usual times are
-            learned, and a stall is only reported.
+            exits with status 1. Start-up is exempt, and in ``fit`` lasts until the first training batch has come; a
+            first step that compiles is not. With None the usual times are learned, and a stall is only reported.
 
     Example::
 
@@ -71,7 +71,7 @@ class _Watch:
 
     def learn(self, phase: str, seconds: float) -> None:
         self.durations[phase].append(seconds)
-        if phase == START_UP:
+        if phase == START_UP and self.recorder.position[0] != START_UP:
             self._postpone_exit()
 
     def check(self) -> None:

@@ -3,14 +3,18 @@ import time
 from datetime import timedelta
 
 import pytest
+from lightning.pytorch.callbacks import ModelCheckpoint
+from torch.utils.data import DataLoader
 
 from lightning_safety.callbacks import recorder, watchdog
+from lightning_safety.callbacks.recording import recorder_of
 from lightning_safety.callbacks.watchdog import Watchdog
 from lightning_safety.diagnosis.records import Record, read_run
 from tests.callbacks import planted
 from tests.callbacks.planted import evidence, fit, verdict
 from tests.diagnosis import logs
 from tests.support import ranks
+from tests.support.monitored import Regression
 
 TIMEOUT = 15 if ranks.ON_GPU else 3  # NCCL connects during the first step
 
@@ -64,6 +68,55 @@ def test_without_a_timeout_a_stall_is_reported_and_the_run_goes_on(tmp_path):
     assert [outcome.exitcode for outcome in outcomes] == [0, 0]
     assert "behind: rank 1" in outcomes[0].output + outcomes[1].output
     assert verdict(tmp_path) == []
+
+
+class Visiting(Regression):
+    """Calls ``visit`` with each place that it comes to."""
+
+    def __init__(self, visit):
+        super().__init__(3)
+        self.visit = visit
+
+    def train_dataloader(self):
+        self.visit("train_dataloader")
+        return DataLoader(range(3), None, collate_fn=lambda index: self.visit(f"batch {index}") or self.data[index])
+
+    def val_dataloader(self):
+        return DataLoader([0])
+
+    def validation_step(self, *_):
+        pass
+
+    def on_save_checkpoint(self, checkpoint):
+        self.visit("save")
+
+
+def resume_slowly(folder):
+    recorder.BEAT, watchdog.FROZEN_BEATS = 0.05, 4
+    options = {"strategy": "fsdp2_safe", "accelerator": "cpu", "default_root_dir": folder}
+    options["use_distributed_sampler"] = False  # which would shuffle
+    first = ranks.trainer(max_steps=1, **options)
+    first.fit(Visiting(lambda _: None))
+    first.save_checkpoint(folder / "run.ckpt")
+    seconds = {"train_dataloader": 1, "batch 0": 1, "batch 2": 30}
+    module = Visiting(lambda place: time.sleep(seconds.get(place, 0)))
+    ranks.trainer(max_steps=3, callbacks=[Watchdog(0.6)], **options).fit(module, ckpt_path=folder / "run.ckpt")
+
+
+def test_a_resume_may_take_its_time_to_the_first_batch_but_not_to_the_next(tmp_path):
+    assert ranks.launch(1, resume_slowly, tmp_path, timeout=60)[0].exitcode == 1
+    assert "rank 0 was at step 2, in the wait for a training batch" in evidence(tmp_path)
+
+
+@pytest.mark.parametrize("weights_only", [False, True])
+def test_start_up_lasts_past_the_sanity_check_and_a_save_only_while_it_saves(weights_only, tmp_path):
+    phases, saver = {}, ModelCheckpoint(tmp_path, every_n_train_steps=2, save_weights_only=weights_only)
+    options = {"default_root_dir": tmp_path, "enable_checkpointing": True, "max_epochs": 1}
+    trainer = ranks.trainer(callbacks=[Watchdog(), saver], **options)
+    trainer.fit(Visiting(lambda place: phases.update({place: recorder_of(trainer).position[0]})))
+    assert phases["train_dataloader"] == phases["batch 0"] == "start-up"
+    assert phases["batch 1"] == phases["batch 2"] == "the wait for a training batch"
+    assert phases["save"] == "a checkpoint's save"
 
 
 def die_or_wait():
