@@ -102,6 +102,7 @@ class GradientHealthMonitor(Monitor):
     @override
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
         self._seen.losses.append(loss.detach())
+        self._guard.backward_begins()
 
     @override
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:

@@ -1,5 +1,6 @@
 """Leaving out an optimizer step without a trace, under any strategy."""
 
+import math
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -44,6 +45,9 @@ class StepGuard:
         self._skipping = False
         self._postponed: tuple[Optimizer, Callable[[], None]] | None = None
         self._names: dict[Tensor, str] = {}
+        self._unclipped: dict[Optimizer, GradientNorms] = {}
+        if not trainer.lightning_module.automatic_optimization:
+            until_the_end.enter_context(intercepted(plugin, "clip_gradients", self._clip))
         self._shard_counts = flat_shard_counts(trainer.model or trainer.lightning_module)
         self._norm_layers = [m for m in trainer.lightning_module.modules() if getattr(m, "track_running_stats", False)]
         self._good_statistics = [buffer.clone() for buffer in self._statistics()]
@@ -59,18 +63,19 @@ class StepGuard:
                 self._guarded.append(optimizer)
                 self._until_the_end.enter_context(intercepted(optimizer, "step", self._step))
 
+    def backward_begins(self) -> None:
+        self._unclipped.clear()
+
     def batch_ended(self) -> None:
         self._until_batch_end.close()
 
     def norms(self, optimizer: Optimizer) -> GradientNorms:
         """The unscaled norms before clipping. All ranks call this, in ``on_before_optimizer_step``."""
-        parameters = self._parameters(optimizer)
-        if self._control is not None:
-            return self._control.gradient_norms().of(parameters)
-        norms = gradient_norms(parameters, self._trainer.strategy.root_device, self._shard_counts)
-        if unscales_in_step(optimizer) and (scale := self.loss_scale):
-            return GradientNorms(norms.names, norms.squares / scale / scale)
-        return norms
+        norms, unclipped = self._measure(optimizer, unscales_in_step(optimizer)), self._unclipped.pop(optimizer, None)
+        if unclipped is None or unclipped.names != norms.names:
+            return norms
+        # A gradient that has gone bad since the clipping must still show.
+        return GradientNorms(norms.names, torch.where(norms.total.isfinite(), unclipped.squares, norms.squares))
 
     def postpone(self, optimizer: Optimizer, norms: GradientNorms, judge: Callable[[GradientNorms], None]) -> bool:
         """Have a fused optimizer skip a non-finite step by itself, and call ``judge`` afterwards. False if it cannot.
@@ -100,6 +105,24 @@ class StepGuard:
             held = [config.scheduler for config in self._trainer.lr_scheduler_configs if config.interval == "step"]
             hold = intercepted(self._trainer.lightning_module, "lr_scheduler_step", partial(_step_unless_in, held))
             self._until_batch_end.enter_context(hold)
+
+    def _measure(self, optimizer: Optimizer, is_scaled: bool) -> GradientNorms:
+        parameters = self._parameters(optimizer)
+        if self._control is not None:
+            return self._control.gradient_norms().of(parameters)
+        norms = gradient_norms(parameters, self._trainer.strategy.root_device, self._shard_counts)
+        if is_scaled and (scale := self.loss_scale):
+            return GradientNorms(norms.names, norms.squares / scale / scale)
+        return norms
+
+    def _clip(self, clip: Callable[..., None], optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        """Under manual optimization, clipping comes before ``on_before_optimizer_step``, and before unscaling."""
+        own = getattr(optimizer, "optimizer", optimizer)  # out of Lightning's wrapper
+        if own in self._guarded and own not in self._unclipped:
+            if self._control is not None:  # any clipping first brings the gradients to their true size
+                self._trainer.precision_plugin.clip_grad_by_value(own, math.inf)
+            self._unclipped[own] = self._measure(own, is_scaled=True)
+        clip(optimizer, *args, **kwargs)
 
     def _statistics(self) -> list[Tensor]:
         return [buffer for layer in self._norm_layers for buffer in layer.buffers(recurse=False)]

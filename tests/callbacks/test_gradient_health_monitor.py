@@ -192,6 +192,37 @@ def test_the_norm_is_the_one_before_clipping():
     assert free.logger.series("grad/norm")[0] > 1
 
 
+class ClipsByHand(Regression):
+    """The gradient of its last step goes bad after the clipping."""
+
+    def __init__(self, algorithm):
+        super().__init__(3)
+        self.automatic_optimization, self.algorithm, self.norms = False, algorithm, []
+
+    def training_step(self, batch, batch_idx):
+        self.zero_grad()
+        self.manual_backward(super().training_step(batch, batch_idx))
+        self.norms.append(torch.cat([local(p.grad).flatten() for p in self.parameters()]).norm().item())
+        self.clip_gradients(self.optimizers(), 0.01, self.algorithm)
+        if batch_idx == 2:
+            self.net[0].weight.grad.mul_(math.nan)
+        self.optimizers().step()
+
+
+def clip_by_hand(strategy):
+    for algorithm in ("norm", "value"):
+        options = {"logger": (log := monitored.Memo()), "log_every_n_steps": 1, "max_epochs": 1}
+        trainer = ranks.trainer(strategy=strategy, callbacks=[GradientHealthMonitor()], **options)
+        trainer.fit(module := ClipsByHand(algorithm))
+        assert log.series("grad/norm") == pytest.approx(module.norms[:2]), algorithm
+        assert log.series("grad/skipped_steps") == [0, 0, 1], algorithm
+
+
+@pytest.mark.parametrize("strategy", ["auto", "fsdp2_safe"])
+def test_under_manual_optimization_too_the_norm_is_the_one_before_clipping(strategy):
+    ranks.run(1, clip_by_hand, strategy)
+
+
 @pytest.mark.parametrize("skip", [False, True])
 def test_a_spike_is_reported_and_skipped_on_request(skip):
     spiked, clean = Regression(24, at_steps({20: 50})), Regression(24)
