@@ -109,8 +109,7 @@ class ThroughputMeter(Monitor):
 
     @override
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        with self._timer.paused():
-            self._study_model(trainer)  # fine-tuning schedules unfreeze weights between epochs
+        self._study_model(trainer)  # fine-tuning schedules unfreeze weights between epochs
 
     @override
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
@@ -197,7 +196,7 @@ class ThroughputMeter(Monitor):
         if math.isnan(self._totals["tokens"]):
             self._explain("tokens", "a batch had no input_ids. If it has tokens, pass count_tokens=.")
         if math.isnan(self._totals["samples"]):
-            self._explain("samples", "a batch had no tensor whose rows could be counted.")
+            self._explain("samples", "a batch had no tensor whose rows are plainly its samples.")
 
     def _take_uncounted(self) -> Work:
         """This rank's work that is not in the totals yet."""

@@ -38,9 +38,10 @@ def step_fetches_its_batches(trainer: Trainer) -> bool:
 
 
 def interruptions(trainer: Trainer) -> list[Method]:
-    """The methods whose time is not training: a save, a validation run, and the hooks at an epoch's end."""
+    """The methods whose time is not training: a save, a validation run, and the hooks at an epoch's start and end."""
     loop = trainer.fit_loop
-    return [(trainer, "save_checkpoint"), (loop.epoch_loop.val_loop, "run"), (loop, "on_advance_end")]
+    between_epochs = [(loop, "on_advance_start"), (loop, "on_advance_end")]
+    return [(trainer, "save_checkpoint"), (loop.epoch_loop.val_loop, "run"), *between_epochs]
 
 
 def around_fetch(trainer: Trainer) -> tuple[Method, Method]:

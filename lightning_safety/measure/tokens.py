@@ -1,7 +1,7 @@
 """The samples and real tokens in a batch, found without help and counted without waiting for the device."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeGuard
 
@@ -30,6 +30,9 @@ def count_samples(batch: Any) -> int | None:
     records = [(fields, _token_names(fields)) for fields in _records(batch)]
     if rows := [len(torch.atleast_2d(fields[names[0]])) for fields, names in records if names]:
         return sum(rows)
+    # A short list, or one that begins with ids, is a batch's fields, as in (inputs, targets).
+    if _is_list_of_like_tensors(batch) and len(batch) > 3 and not _unnamed_rows(batch):
+        return None
     return _first_length(batch)
 
 
@@ -65,7 +68,26 @@ def _first_length(value: Any) -> int | None:
     parts = _parts(value)
     if isinstance(value, list | tuple) and parts and isinstance(parts[0], str):
         return len(parts)
-    return next((length for part in parts if (length := _first_length(part)) is not None), None)
+    for part in parts:
+        if _is_list_of_like_tensors(part):
+            return _confirmed_length(part, parts)
+        if (length := _first_length(part)) is not None:
+            return length
+    return None
+
+
+def _is_list_of_like_tensors(value: Any) -> bool:
+    if not isinstance(value, list | tuple) or not all(isinstance(part, Tensor) for part in value):
+        return False
+    return _fields(value) is None and len({(part.ndim, part.dtype) for part in value}) == 1
+
+
+def _confirmed_length(tensors: Sequence[Tensor], beside: list) -> int | None:
+    """They may be one for each sample, as a detector's images, or views of the whole batch. The targets tell."""
+    others = [part for part in beside if not _is_list_of_like_tensors(part)]
+    lengths = {len(part) if isinstance(part, list | tuple) else _first_length(part) for part in others}
+    confirmed = {len(tensors), _first_length(tensors[0])} & lengths - {None}
+    return confirmed.pop() if len(confirmed) == 1 else None
 
 
 def _is_ids(value: Any) -> TypeGuard[Tensor]:
@@ -104,8 +126,15 @@ def _unnamed_rows(batch: Any) -> list[Rows]:
     ids, second, *_ = [*batch, None, None] if isinstance(batch, list | tuple) else [batch, None]
     if not _is_ids(ids) or ids.ndim != 2:
         return []
-    if not isinstance(second, Tensor) or second.shape != ids.shape:
+    if not isinstance(second, Tensor) or second.shape != ids.shape or not ids.numel():
         return [Rows(torch.ones_like(ids, dtype=torch.bool))]
-    # In (ids, mask, ...) the second holds only zeros and ones; in (ids, targets) it does not.
-    is_mask = ((second == 0) | (second == 1)).all()
-    return [Rows((second != 0) | ~is_mask)]
+    return [Rows((second != 0) | ~_is_mask(second, ids))]
+
+
+def _is_mask(second: Tensor, ids: Tensor) -> Tensor:
+    """Tells (ids, mask) from (ids, targets), which may be zeros and ones too. A mask hides tails, or a pad token."""
+    hidden = second == 0
+    hides_tails = ~hidden[:, 0].any() & (hidden[:, :-1] <= hidden[:, 1:]).all()
+    is_pad = ids == ids.masked_fill(~hidden, -1).max()
+    hides_a_pad_token = (is_pad | ~hidden).all() & ~is_pad.all()
+    return (hidden | (second == 1)).all() & (hides_tails | hides_a_pad_token)

@@ -53,7 +53,7 @@ class Timed(Tuned):
     def validation_step(self, *_):
         self.spend(100)
 
-    on_save_checkpoint = on_train_epoch_end = on_validation_end = validation_step
+    on_save_checkpoint = on_train_epoch_start = on_train_epoch_end = on_validation_end = validation_step
 
 
 def test_warm_up_validation_and_saving_are_not_step_time(spend, tmp_path):

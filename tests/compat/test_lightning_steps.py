@@ -43,7 +43,8 @@ def test_the_loop_calls_the_methods_that_we_intercept(tmp_path):
 
             stack.enter_context(intercepted(owner, name, note))
         trainer.fit(module := Validated(1), val_dataloaders=module.train_dataloader())
-    assert calls == ["_on_before_fetch", "_on_after_fetch", "run", "on_advance_end", "save_checkpoint"]
+    fetch = ["_on_before_fetch", "_on_after_fetch"]
+    assert calls == ["on_advance_start", *fetch, "run", "on_advance_end", "save_checkpoint"]
 
 
 def test_the_strategys_timeout_is_found():
