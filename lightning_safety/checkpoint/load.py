@@ -11,6 +11,7 @@ import torch
 from torch.distributed.tensor import DTensor, Replicate
 
 from lightning_safety.checkpoint.contents import LIKE, TENSOR, WEIGHTS, Place, is_stand_in, rank_file, replace_leaves
+from lightning_safety.checkpoint.hyperparameters import DISPENSABLE
 from lightning_safety.checkpoint.manifest import DamagedCheckpointError, Manifest
 from lightning_safety.checkpoint.pickles import DataUnpickler, ForeignTypeError, load
 from lightning_safety.checkpoint.shards import Shards, fill, local
@@ -18,9 +19,6 @@ from lightning_safety.checkpoint.team import Team
 from lightning_safety.control.topology import Topology
 
 log = logging.getLogger(__name__)
-
-# Lightning stores these for load_from_checkpoint. They often hold the user's own classes, and no resume reads them.
-DISPENSABLE = ("hyper_parameters", "hparams_type", "datamodule_hyper_parameters", "datamodule_hparams_type")
 
 
 def read_checkpoint(

@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from lightning_safety.checkpoint.contents import rank_file
+
 MANIFEST = "checkpoint.json"
 DATA_PREFIX = "data-"
 FORMAT_VERSION = 1
@@ -46,13 +48,26 @@ class Manifest:
         try:
             fields = json.loads((path / MANIFEST).read_bytes())
             if fields["version"] <= FORMAT_VERSION:
-                return cls(**fields)
+                return cls(**fields)._checked(path)
         except (ValueError, KeyError, TypeError) as error:
             raise DamagedCheckpointError.at(path, f"its {MANIFEST} cannot be read ({error!r})") from None
         raise ValueError(
             f"The checkpoint {path} has format version {fields['version']}, and this lightning_safety reads up to "
             f"version {FORMAT_VERSION}. Upgrade lightning-safety."
         )
+
+    def _checked(self, path: Path) -> "Manifest":
+        """No checksum covers this file, and whatever it fails to list would be read unverified."""
+        kinds = {"data": str, "saved_at": int | float, "resumable": bool, "files": dict}
+        if odd := [name for name, value in vars(self).items() if not isinstance(value, kinds.get(name, int))]:
+            raise TypeError(f"{odd[0]} is of the wrong type")
+        if not 0 < self.peers <= self.ranks:
+            raise ValueError(f"it counts {self.ranks} ranks and {self.peers} peers")
+        present = [file.name for kind in ("distcp", "pkl", "json") for file in (path / self.data).glob(f"*.{kind}")]
+        for name in [".metadata", rank_file(self.ranks - 1), *sorted(present), *self.files]:
+            if not isinstance(entry := self.files.get(name), dict) or entry.keys() != {"bytes", "crc32"}:
+                raise ValueError(f"it lacks the size and checksum of {name}")
+        return self
 
     def verify(self, path: Path, names: Iterable[str]) -> None:
         """Raise unless each of the named files has the size and the checksum that it was written with."""

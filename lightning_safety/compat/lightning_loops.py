@@ -39,6 +39,7 @@ class FitLoop:
 
     def release(self) -> None:
         vars(self._fit).pop("_load_combined_loader_states", None)
+        vars(self._fit).pop("setup_data", None)
         vars(self._epoch).pop("on_run_start", None)
         vars(self._epoch).pop("on_advance_end", None)
 
@@ -99,6 +100,20 @@ class FitLoop:
         if self._fit._data_fetcher is not None:
             self._fit._data_fetcher.teardown()
         self._fit._combined_loader = self._fit._data_fetcher = None
+
+    def set_up_loaders_as_in(self, epoch: int) -> None:
+        """Have the next call of ``train_dataloader`` take place in an earlier epoch, from which reloads then count."""
+
+        def set_up() -> None:
+            del self._fit.setup_data
+            progress = self._fit.epoch_progress.current
+            now, progress.completed = progress.completed, epoch
+            try:
+                self._fit.setup_data()
+            finally:
+                progress.completed = now
+
+        self._fit.setup_data = set_up
 
     def set_totals(self, epoch: int, total_batches: int, logger_step: int) -> None:
         _set_all(self._fit.epoch_progress.total, epoch)

@@ -9,14 +9,17 @@ from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import LightningModule
+from lightning.pytorch.callbacks import BaseFinetuning
 from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_safety.checkpoint import folder
 from lightning_safety.checkpoint.contents import WEIGHTS, Contents, rank_file, take_apart
-from lightning_safety.checkpoint.load import read_checkpoint, read_single_file, set_weights
+from lightning_safety.checkpoint.hyperparameters import without_unsavable
+from lightning_safety.checkpoint.load import read_checkpoint, read_single_file, set_weights, some
 from lightning_safety.checkpoint.models import MODELS, canonical_names, describe_models
 from lightning_safety.checkpoint.optimizer import optimizer_state, set_optimizer_state
 from lightning_safety.checkpoint.pretrained import streaming
@@ -38,6 +41,7 @@ class CheckpointingStrategy(MeshStrategy):
 
     _async_checkpoint = False
     _is_training = False
+    _has_named_unsavable = False
     _saver: Saver | None = None
     _bookmark: Bookmark | None = None
 
@@ -89,6 +93,12 @@ class CheckpointingStrategy(MeshStrategy):
         if resumable and self._bookmark is not None:
             metrics = dict(self._module.trainer.callback_metrics)  # for the schedulers and callbacks that watch one
             checkpoint = checkpoint | {POSITION: dict(vars(self._bookmark.position())), METRICS: metrics}
+        checkpoint, left_out = without_unsavable(checkpoint)
+        if left_out and not self._has_named_unsavable:
+            self._has_named_unsavable = True
+            rank_zero_info(
+                f"fsdp2_safe  checkpoints leave out hyperparameters that are modules or do not pickle: {some(left_out)}"
+            )
         contents = Contents({}, {}, checkpoint.get("global_step", 0), resumable, self._topology.peers)
 
         def collect() -> None:
@@ -163,12 +173,23 @@ class CheckpointingStrategy(MeshStrategy):
                 f"The checkpoint has {len(checkpoint[OPTIMIZERS])} optimizers, and configure_optimizers gives "
                 f"{len(self.optimizers)}. Configure them as they were when it was saved."
             )
+        self._restore_finetuning()
         for optimizer, state in zip(self.optimizers, checkpoint[OPTIMIZERS], strict=True):
             set_optimizer_state(optimizer, self._module, state)
         # Lightning has no hook for the loops. It has restored them by now, and comes here only to resume a fit.
         if self._bookmark is not None and POSITION in checkpoint:
             self._bookmark.resume(Position(**checkpoint[POSITION]), checkpoint[METRICS])
             carry_on_from(self._module.trainer, self._loaded_from)
+
+    def _restore_finetuning(self) -> None:
+        """These callbacks put their groups back in ``on_fit_start``, which here comes before they have their state."""
+        trainer, configured = self._module.trainer, [len(optimizer.param_groups) for optimizer in self.optimizers]
+        for callback in trainer.callbacks:  # type: ignore[attr-defined]
+            if isinstance(callback, BaseFinetuning):
+                BaseFinetuning.on_fit_start(callback, trainer, self._module)
+        for optimizer, count in zip(self.optimizers, configured, strict=True):
+            for parameter in (parameter for group in optimizer.param_groups[count:] for parameter in group["params"]):
+                parameter.requires_grad_(True)  # their ``setup`` has frozen it again
 
     # The course of a fit
 

@@ -33,6 +33,7 @@ class Position:
     loader_states: list[Any] | None
     data_ranks: int
     batch_size: int
+    loaded_in: int | None = None  # the epoch in which Lightning last asked for the loaders
 
 
 class Bookmark:
@@ -46,6 +47,7 @@ class Bookmark:
         self._trainer, self._loop, self._data_ranks = trainer, FitLoop(trainer), data_ranks
         self._device = trainer.strategy.root_device
         self._epoch = trainer.current_epoch
+        self._loaded_in: int | None = None
         self._random_at_first_iterator: RandomState | None = None
         self._random_at_epoch_start: RandomState | None = None
         self._loader_states: dict[int, list[Any]] = {}  # by the number of batches that had been fetched
@@ -68,7 +70,9 @@ class Bookmark:
                 out_of_batches=False,
                 pending="epoch_schedulers" if self._trainer.current_epoch == boundary.epoch else None,
                 random=self._random(),
+                random_at_first_iterator=self._random_at_first_iterator,
                 random_at_epoch_start=None,
+                loaded_in=self._loaded_in,
             )
         return boundary  # also when max_steps has cut the epoch short, and Lightning counts it as ended
 
@@ -78,6 +82,9 @@ class Bookmark:
         self._is_moving = False
         self._loop.set_totals(position.epoch, position.total_batches, position.logger_step)
         self._loop.forget_loaders()
+        self._loaded_in = None
+        if self._trainer.reload_dataloaders_every_n_epochs and position.loaded_in is not None:  # type: ignore[attr-defined]
+            self._loop.set_up_loaders_as_in(position.loaded_in)
 
     def start(self) -> None:
         """After the sanity check and the ``on_train_start`` hooks, which the first run had behind it."""
@@ -95,13 +102,13 @@ class Bookmark:
     def _before_first_iterator(self) -> None:
         for loader in self._loop.loaders:
             shuffle_once(loader)
-        if self._resuming is not None:
+        if self._resuming is not None and self._loaded_in is None:  # a reload may follow before the epoch begins
             self._loop.forget_restart()
             self._resuming = position = self._for_this_layout(self._resuming)
             self._set_random(position.random_at_first_iterator)
             if self._wants_state_early(position):
                 self._set_loader_states(position)
-        self._random_at_first_iterator = self._random()
+        self._loaded_in, self._random_at_first_iterator = self._trainer.current_epoch, self._random()
 
     def _begin_epoch(self, make_iterator: Callable[[], None]) -> None:
         position, self._resuming = self._resuming, None
@@ -164,6 +171,7 @@ class Bookmark:
             loader_states=self._loader_states.get(counters["batches"]),
             data_ranks=self._data_ranks,
             batch_size=self._batch_size,
+            loaded_in=self._loaded_in,
         )
 
     def _note_loader_states(self) -> None:

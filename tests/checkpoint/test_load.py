@@ -13,7 +13,7 @@ import torch.distributed.checkpoint as dcp
 from lightning import Callback, Trainer
 
 from lightning_safety.checkpoint.manifest import fingerprint
-from tests.support import ranks, training
+from tests.support import models, ranks, training
 
 
 def save_one_step(path):
@@ -38,6 +38,11 @@ def edit_manifest(path, **fields):
     file.write_text(json.dumps(json.loads(file.read_text()) | fields))
 
 
+def edit_files(path, entries):
+    files = json.loads((path / "checkpoint.json").read_text())["files"] | entries
+    edit_manifest(path, files={name: entry for name, entry in files.items() if entry is not None})
+
+
 def flip_a_bit(path):
     content = bytearray(largest(path).read_bytes())
     content[len(content) // 2] ^= 1
@@ -55,8 +60,7 @@ class Touches:
 def plant_a_call(path):
     (index,) = path.glob("*/.metadata")
     index.write_bytes(pickle.dumps(Touches(path.parent / "touched")))
-    files = json.loads((path / "checkpoint.json").read_text())["files"]
-    edit_manifest(path, files=files | {".metadata": fingerprint(index)})
+    edit_files(path, {".metadata": fingerprint(index)})
 
 
 DAMAGE = {
@@ -65,6 +69,10 @@ DAMAGE = {
     r"distcp is missing": lambda path: largest(path).unlink(),
     r"checkpoint.json is missing": lambda path: (path / "checkpoint.json").unlink(),
     r"checkpoint.json cannot be read": lambda path: (path / "checkpoint.json").write_text('{"version": 1'),
+    r"files is of the wrong type": lambda path: edit_manifest(path, files=[]),
+    r"it counts 0 ranks": lambda path: edit_manifest(path, ranks=0),
+    r"lacks the size and checksum of rank-0.pkl": lambda path: edit_files(path, {"rank-0.pkl": {}}),
+    r"lacks the size and checksum of __1.*distcp": lambda path: edit_files(path, {"__1_0_0.distcp": None}),
     r"format version 2.*Upgrade": lambda path: edit_manifest(path, version=2, novelty=True),
     r"could run code": plant_a_call,
 }
@@ -173,6 +181,35 @@ def keep_odd_state(path):
 
 def test_each_rank_gets_back_its_own_plain_state_and_sharded_extras_but_no_unknown_class(tmp_path):
     ranks.run(2, keep_odd_state, tmp_path / "run.ckpt")
+
+
+class GivenItsModel(training.Module):
+    def __init__(self, model, rate):
+        super().__init__()
+        self.save_hyperparameters()
+        self.model = model
+
+    def on_train_start(self):
+        self.hparams.schedule = lambda step: 1
+
+    def on_load_checkpoint(self, checkpoint):
+        self.stored = checkpoint["hyper_parameters"]
+
+
+def save_odd_hyperparameters(path):
+    trainer = training.trainer(max_steps=1)
+    trainer.fit(GivenItsModel(models.model(), 0.1), training.loader())
+    for _ in range(2):
+        trainer.save_checkpoint(path)
+    module = GivenItsModel(models.model(), 0.2)
+    training.trainer(max_steps=1).fit(module, training.loader(), ckpt_path=path)
+    return module.stored
+
+
+def test_hyperparameters_that_are_modules_or_do_not_pickle_are_left_out_and_named_once(tmp_path):
+    (outcome,) = ranks.launch(1, save_odd_hyperparameters, tmp_path / "run.ckpt")
+    assert outcome.value == {"rate": 0.1}, outcome.output
+    assert outcome.output.count("do not pickle: model, schedule\n") == 1
 
 
 def save_before_step_one(path):

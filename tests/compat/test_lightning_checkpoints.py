@@ -52,3 +52,13 @@ def test_the_fit_loop_passes_through_the_three_places_that_a_resume_needs():
     trainer.fit(BoringModel())
     first, second = [(1, 1, 1, 1, False), (2, 2, 2, 2, True)], [(1, 1, 3, 3, False), (2, 2, 4, 4, True)]
     assert seen == [1, "epoch", *first, "epoch", *second]
+
+
+def test_the_loaders_can_be_set_up_as_in_an_earlier_epoch_from_which_reloads_count():
+    options = {"limit_train_batches": 1, "limit_val_batches": 0, "reload_dataloaders_every_n_epochs": 2}
+    trainer, module, asked = Trainer(max_epochs=4, enable_checkpointing=False, **options, **QUIET), BoringModel(), []
+    module.train_dataloader = lambda: asked.append(trainer.current_epoch) or BoringModel.train_dataloader(module)
+    FitLoop(trainer).set_totals(1, 1, 1)
+    FitLoop(trainer).set_up_loaders_as_in(0)
+    trainer.fit(module)
+    assert (asked, trainer.global_step) == ([0, 2], 3)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from lightning import Callback, seed_everything
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import BackboneFinetuning, ModelCheckpoint
 from torch.utils.data import DataLoader, Dataset, IterableDataset, WeightedRandomSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -236,3 +236,62 @@ def stop_early_and_resume(path):
 
 def test_the_extra_validation_of_an_early_stop_leaves_no_trace_in_the_resumed_run(tmp_path):
     assert ranks.run(1, stop_early_and_resume, tmp_path / "run.ckpt") == [[]]
+
+
+def resume_with_reloads(folder):
+    class Curriculum(Small):
+        def train_dataloader(self):
+            return DataLoader(torch.arange(4.0).view(2, 2) + self.current_epoch, shuffle=True)
+
+    def save(_, trainer, *__):
+        if trainer.current_epoch in (1, 2):
+            trainer.save_checkpoint(folder / f"{len(list(folder.iterdir()))}.ckpt")
+
+    def run(seed, *callbacks, path=None):
+        seed_everything(0)  # which Lightning gives to the sampler of each new loader
+        torch.manual_seed(seed)
+        trainer = training.trainer(*callbacks, max_epochs=5, reload_dataloaders_every_n_epochs=2)
+        trainer.fit(module := Curriculum(), ckpt_path=path)
+        return training.state(trainer), module.events
+
+    hooks = ["on_train_epoch_start", "on_train_batch_end", "on_train_epoch_end"]
+    wanted, events = run(0, type("Saver", (Callback,), dict.fromkeys(hooks, save))())
+    for path in sorted(folder.iterdir()):
+        resumed, rest = run(1, path=path)
+        assert rest == events[-len(rest) :], path
+        assert not training.differences(wanted, resumed), path
+
+
+def test_loaders_are_reloaded_in_the_epochs_of_the_unbroken_run(tmp_path):
+    ranks.run(1, resume_with_reloads, tmp_path)
+    assert len(list(tmp_path.iterdir())) == 8
+
+
+class Backboned(training.LightningModule):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.backbone, self.head = torch.nn.Linear(2, 4), torch.nn.Linear(4, 1)
+
+    def training_step(self, batch):
+        return self.head(self.backbone(batch)).square().mean()
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.head.parameters(), 0.1)
+
+
+def finetune(path):
+    def run(strategy, epochs, path=None):
+        trainer = ranks.trainer(strategy=strategy, callbacks=[BackboneFinetuning(1)], max_epochs=epochs)
+        trainer.fit(Backboned(), DataLoader(torch.ones(2, 2)), ckpt_path=path)
+        return trainer
+
+    run("fsdp2_safe", 2).save_checkpoint(path)
+    return training.state(run("fsdp2_safe", 3, path)), training.state(run("auto", 3))
+
+
+def test_a_backbone_that_a_callback_has_unfrozen_goes_on_training_as_in_a_plain_run(tmp_path):
+    ((resumed, plain),) = ranks.run(1, finetune, tmp_path / "run.ckpt")
+    assert resumed.keys() == plain.keys() > {"backbone.weight/exp_avg"}
+    for name in plain:
+        np.testing.assert_allclose(resumed[name], plain[name], rtol=1e-5, err_msg=name)
