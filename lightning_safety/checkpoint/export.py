@@ -1,6 +1,7 @@
 """From a checkpoint to a folder that transformers or PEFT loads, in one process and a layer at a time."""
 
 import json
+import logging
 import re
 import shutil
 from collections.abc import Callable, Iterable, Mapping
@@ -19,6 +20,8 @@ from lightning_safety.checkpoint.models import MODELS
 from lightning_safety.checkpoint.pretrained import WEIGHTS_FILE, parameters_on_meta
 from lightning_safety.checkpoint.shards import Shards, pack
 from lightning_safety.compat import transformers_weights as hf
+
+log = logging.getLogger(__name__)
 
 FILE_BYTES = 4 * 10**9
 Tensors = dict[str, torch.Tensor]
@@ -44,6 +47,8 @@ def export(checkpoint: Path, out: Path) -> None:
         if not existed:
             out.rmdir()
         raise
+    if outside := models[0].get("outside"):
+        log.warning(f"These trained weights are outside the Hugging Face model, and are not exported: {some(outside)}.")
 
 
 def _exportable(checkpoint: Path, models: list[dict[str, Any]], shards: Shards) -> list[dict[str, Any]]:

@@ -19,8 +19,10 @@ MODELS = "models.json"
 def describe_models(module: nn.Module) -> list[dict[str, Any]]:
     """One entry for each model or adapter, in the form that docs/checkpoints.md gives for ``models.json``."""
     canonical = canonical_names(module)
-    descriptions = []
-    for name, model in _outermost_models(module, ""):
+    descriptions, models = [], list(_outermost_models(module, ""))
+    inside = {id(parameter) for _, model in models for parameter in model.parameters()}
+    outside = [name for name, p in module.named_parameters() if p.requires_grad and id(p) not in inside]
+    for name, model in models:
         prefix = f"{name}." if name else ""
         adapters = getattr(model, "peft_config", None)
         parts = [_adapter(model, adapter) for adapter in adapters] if adapters else [_whole(model)]
@@ -28,7 +30,7 @@ def describe_models(module: nn.Module) -> list[dict[str, Any]]:
             tensors = {key: canonical.get(prefix + own, prefix + own) for key, own in part["tensors"].items()}
             is_trained = any(parameter.requires_grad for parameter in model.parameters())
             label = f"{prefix}{adapter}" if len(parts) > 1 else name
-            descriptions.append(part | {"name": label, "trained": is_trained, "tensors": tensors})
+            descriptions.append(part | {"name": label, "trained": is_trained, "tensors": tensors, "outside": outside})
     return descriptions
 
 
@@ -49,8 +51,11 @@ def _outermost_models(module: nn.Module, name: str) -> Iterator[tuple[str, Any]]
         yield from _outermost_models(child, f"{name}.{child_name}".lstrip("."))
 
 
+def _unsharded_class(model: Any) -> type:
+    return next(kind for kind in type(model).__mro__ if not issubclass(kind, FSDPModule))
+
+
 def _whole(model: Any) -> dict[str, Any]:
-    architecture = next(kind for kind in type(model).__mro__ if not issubclass(kind, FSDPModule)).__name__
     sizes: Counter[torch.dtype] = Counter()
     for parameter in model.parameters():
         sizes[parameter.dtype] += parameter.numel()
@@ -58,7 +63,7 @@ def _whole(model: Any) -> dict[str, Any]:
     trained = {parameter.dtype for parameter in model.parameters() if parameter.requires_grad}
     dtype = max(trained or sizes, key=sizes.__getitem__)
     config = _with_dtype(json.loads(model.config.to_json_string()), str(dtype).removeprefix("torch."))
-    files = {"config.json": config | {"architectures": [architecture]}}
+    files = {"config.json": config | {"architectures": [_unsharded_class(model).__name__]}}
     if model.can_generate() and model.generation_config is not None:
         files["generation_config.json"] = json.loads(model.generation_config.to_json_string())
     canonical = canonical_names(model)
@@ -86,6 +91,9 @@ def _adapter(model: Any, adapter: str) -> dict[str, Any]:
     picked = get_peft_model_state_dict(model, stand_ins, adapter, save_embedding_layers=_embeddings_changed(model))
     prefix = "" if isinstance(model, PeftModel) else "base_model.model."  # transformers' add_adapter wraps nothing
     config = json.loads(json.dumps(settings.to_dict(), default=sorted)) | {"inference_mode": True}
+    if settings.task_type is None:  # AutoPeftModel then goes by the class
+        base = _unsharded_class(model.get_base_model() if isinstance(model, PeftModel) else model)
+        config["auto_mapping"] = {"base_model_class": base.__name__, "parent_library": base.__module__}
     if any(id(value) not in names for value in picked.values()):  # as in prompt tuning, where they are computed
         return {"kind": "unsupported", "files": {"adapter_config.json": config}, "tensors": {}}
     tensors = {prefix + key: names[id(value)] for key, value in picked.items()}

@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 
 WEIGHTS_FILE = "model.safetensors"
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
+PLACEMENT_OPTIONS = ("device_map", "max_memory", "offload_buffers", "offload_folder", "offload_state_dict")
 _streaming = ContextVar("streaming", default=False)
 
 
@@ -54,6 +55,7 @@ def from_pretrained(name_or_folder: str | os.PathLike, *, auto_class: Any = None
     auto_class = auto_class or _default_class(saved)
     is_quantized = options.get("quantization_config") or getattr(saved, "quantization_config", None)
     if _streaming.get() and not is_quantized and (files := _weight_files(name, _hub_options(options))):
+        options = {key: options[key] for key in options if key not in PLACEMENT_OPTIONS}  # the strategy places weights
         with torch.device("cpu"):
             return _outline_model(name, files, auto_class, saved.architectures, dtype, options).train()
     if _streaming.get():
@@ -121,8 +123,16 @@ def _outline_model(
         first = next(outline for outline, _ in stored.values() if outline.is_floating_point())
         dtype = getattr(config, hf.dtype_argument(), None) or first.dtype
     dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype
-    with parameters_on_meta():
-        model = hf.from_config(auto_class, config, dtype, for_the_model)
+    try:
+        with parameters_on_meta():
+            model = hf.from_config(auto_class, config, dtype, for_the_model)
+    except TypeError as error:
+        if unknown := [key for key in for_the_model if f"keyword argument {key!r}" in str(error)]:
+            raise ValueError(
+                f"{unknown[0]} is no option of the model, nor one that works when each rank reads its own shards. "
+                "Leave it out, or load the whole model with transformers' own from_pretrained."
+            ) from None
+        raise
     sources = hf.sources_by_name(model, stored, key_mapping)
     _attach(name, model, saved_as, sources, hf.kept_in_float32(model, dtype), may_differ)
     if model.can_generate():

@@ -29,6 +29,7 @@ class Tuner(training.Module):
         self.teacher = from_pretrained(self.folder).requires_grad_(False)
         self.model = from_pretrained(self.folder)
         if self.lora:
+            self.value_head = torch.nn.Linear(2, 1, bias=False)
             self.model.resize_token_embeddings(100)
             config = peft.LoraConfig(r=2, target_modules=["q_proj", "down_proj"], modules_to_save=["norm"])
             self.model = peft.get_peft_model(self.model, config)
@@ -84,6 +85,19 @@ def test_a_lora_run_gives_an_adapter_that_peft_loads(trained, tmp_path):
     model = peft.PeftModel.from_pretrained(base, tmp_path / "new" / "adapter", torch_device="cpu")
     torch.testing.assert_close(model(TOKENS).logits, torch.tensor(logits["lora"]), rtol=0, atol=1e-4)
     assert not any("up_proj" in key for key in keys(tmp_path / "new" / "adapter"))
+
+
+def test_an_adapter_without_a_task_names_its_base_class_as_peft_does(trained, tmp_path):
+    assert main(["export", str(trained[0] / "lora.ckpt"), str(tmp_path / "ours")]) == 0
+    peft.get_peft_model(models.model(), peft.LoraConfig(target_modules=["q_proj"])).save_pretrained(tmp_path / "own")
+    ours, own = (peft.PeftConfig.from_pretrained(str(tmp_path / name)).auto_mapping for name in ("ours", "own"))
+    assert ours == own is not None
+
+
+@pytest.mark.parametrize(("name", "lines"), [("lora", 1), ("tied", 0)])
+def test_trained_weights_outside_the_model_are_named(trained, tmp_path, caplog, name, lines):
+    assert main(["export", str(trained[0] / f"{name}.ckpt"), str(tmp_path)]) == 0
+    assert caplog.text.count("not exported") == caplog.text.count(": value_head.weight.") == lines
 
 
 def test_a_folder_with_something_in_it_is_left_alone(trained, tmp_path, capsys):

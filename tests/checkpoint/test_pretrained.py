@@ -152,6 +152,15 @@ def test_a_model_keeps_the_head_that_it_was_saved_with(tmp_path):
     assert from_pretrained(saved(tmp_path, auto=AutoModelForSequenceClassification)).score.out_features == 2
 
 
+def load_with_a_device_map(folder):
+    module, *_ = compare(lambda load: load(folder, **({} if load is stock else {"device_map": "cpu"})))
+    assert module.unread
+
+
+def test_a_device_map_gives_way_to_the_strategy(tmp_path):
+    ranks.run(1, load_with_a_device_map, saved(tmp_path))
+
+
 def without(folder, key):
     tensors = safetensors.torch.load_file(saved(folder) / "model.safetensors")
     del tensors[key]
@@ -169,6 +178,7 @@ def refusals(folder):
         (lambda load: load(folder / "head"), ValueError, "missing.*lm_head"),
         (lambda load: load(folder / "cut"), ValueError, "model.safetensors are damaged"),
         (lambda load: load(folder / "head", hidden_size=16), ValueError, "other shapes"),
+        (lambda load: load(folder / "head", colour="red"), ValueError, "colour is no option"),
         (build_on_meta, ValueError, "meta device.*model.weight"),
     ]:
         with pytest.raises(kind, match=message):
