@@ -58,7 +58,8 @@ class Compiler:
             args, kwargs = signature.map(without_cache, args, kwargs)
             recomputed = stack.whole_graphs and is_recomputed(block, stack, options)
             if isinstance(inner, MethodType):  # the compiler may tell bound methods apart, and so the blocks
-                inner, args = inner.__func__, (inner.__self__, *args)
+                args = (inner.__self__, *args)
+                inner = inner.__func__
             with block_settings():
                 return self._run(inner, recomputed and (options.activation_checkpointing or True), args, kwargs)
 

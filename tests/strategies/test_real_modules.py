@@ -192,6 +192,7 @@ class Recurrent(nn.Module):
 
 def with_a_recurrent_layer():
     model = models.model()
+    torch.manual_seed(0)
     model.model.layers[0].mlp = Recurrent()
     return model
 
