@@ -101,7 +101,7 @@ def main() -> None:
     parser.add_argument("--width", type=int, default=128, help="the model's hidden size")
     parser.add_argument("--tokens", type=int, default=1024, help="per rank and step")
     parser.add_argument("--steps", type=int, default=20, help="in each fit")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=11)
     args = parser.parse_args()
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     warnings.simplefilter("ignore")

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
-from unittest.mock import patch
 
 import lightning as L
 import torch
@@ -84,8 +83,10 @@ class Contender:
     def trainer_arguments(self, ranks: int) -> Iterator[dict[str, Any]]:
         if self.options is None:
             strategy = ModelParallelStrategy(data_parallel_size=ranks, tensor_parallel_size=1)
-            with patch.dict(vars(modeling_llama)):  # Liger's changes must not outlive its turn
-                yield {"strategy": strategy, "callbacks": []}
+            unpatched = dict(vars(modeling_llama))
+            yield {"strategy": strategy, "callbacks": []}
+            # Liger's changes must not outlive its turn. New names stay: they are the compiler's, for its cached graphs.
+            vars(modeling_llama).update(unpatched)
         else:
             yield {"strategy": FSDP2SafeStrategy(**self.options), "callbacks": safety_callbacks()}
 

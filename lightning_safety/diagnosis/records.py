@@ -5,10 +5,11 @@ the stacks that Python writes at a fatal signal or a stall. A run that ends well
 """
 
 import json
+import os
 import re
 import socket
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from types import GenericAlias
 from typing import get_args, get_origin
@@ -53,7 +54,7 @@ class Record:
     def write(self, folder: Path) -> None:
         """Replace the file in one move, so that a kill never leaves half of it."""
         draft = folder / f"rank{self.rank}.draft"
-        draft.write_text(json.dumps(asdict(self), indent=1), encoding="utf-8")
+        draft.write_text(json.dumps(vars(self), indent=1), encoding="utf-8")
         draft.replace(folder / f"rank{self.rank}.json")
 
     def process(self) -> psutil.Process | None:
@@ -71,6 +72,8 @@ class Record:
 
 
 def is_alive(process: psutil.Process) -> bool:
+    if os.access(f"/proc/{process.pid}/exe", os.F_OK):  # asked ten times a second, and this costs a quarter as much
+        return True
     try:
         return process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
