@@ -10,7 +10,7 @@ from typing import Any
 import lightning as L
 import torch
 from contenders import Plain
-from meters import PeakMemory
+from meters import PeakMemory, keep_tensors_from_gloo
 from torch.utils.data import DataLoader
 from transformers import LlamaConfig
 
@@ -41,6 +41,7 @@ def measure(vocabulary: int, length: int, **options: Any) -> PeakMemory:
 def main() -> None:
     logging.disable(logging.INFO)
     warnings.filterwarnings("ignore", module="lightning\\.")
+    keep_tensors_from_gloo()
     peak, logits = measure(128_000, 4096, fused_loss=True).peak, 128_000 * 4096 * 4
     lines = [f"4,096 tokens, vocabulary 128,000: peak {peak / MIB:,.0f} MiB, {peak / logits:.0%} of the fp32 logits"]
 

@@ -27,6 +27,7 @@ import torch.distributed as dist
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from benchmarks.meters import keep_tensors_from_gloo
 from lightning_safety import FSDP2SafeStrategy
 from lightning_safety.cli import main as command
 from tests.support import ranks
@@ -146,6 +147,7 @@ def peak_on_cpu(case):
     """In GiB, from every allocation and release that torch's profiler sees."""
     if case.devices == 1:  # older torch still calls on gloo, and the profiler misses what gloo's threads release
         dist.all_gather_into_tensor = dist.reduce_scatter_tensor = _copy_to_self
+    keep_tensors_from_gloo()
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         fit(Training(case.config), case, steps=2, accelerator="cpu")
     events = sorted((e for e in profile.kineto_results.events() if e.name() == "[memory]"), key=lambda e: e.start_ns())
