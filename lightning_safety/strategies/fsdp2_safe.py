@@ -32,6 +32,7 @@ from lightning_safety.strategies.preparation import (
     trained_parameters,
     wake_trained_models,
 )
+from lightning_safety.strategies.remedies import refuse_adafactor
 from lightning_safety.strategies.steps import Steps
 
 
@@ -143,6 +144,7 @@ class FSDP2SafeStrategy(CheckpointingStrategy):
 
         if trainer.state.fn == TrainerFn.FITTING:
             self.setup_optimizers(trainer)
+            refuse_adafactor(self.optimizers)
             lines += wake_trained_models(module, trained_parameters(module, self.optimizers))
         for line in lines:
             rank_zero_info(f"fsdp2_safe  {line}")

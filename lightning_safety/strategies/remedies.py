@@ -1,7 +1,7 @@
 """Remedies for the errors of code that takes sharded tensors for plain ones."""
 
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -21,6 +21,12 @@ PENALTY = (
     "The loss was computed from sharded weights, as by a penalty over self.parameters(). Use the optimizer's "
     "weight_decay, or add the penalty's gradient to parameter.grad in on_before_optimizer_step."
 )
+
+
+def refuse_adafactor(optimizers: Iterable[torch.optim.Optimizer]) -> None:
+    """Others that cannot step shards fail when they try. On torch 2.7 this one takes a wrong step instead."""
+    if any(isinstance(optimizer, torch.optim.Adafactor) for optimizer in optimizers):
+        raise ValueError(f"{OPTIMIZER} Adafactor works on whole rows and columns.")
 
 
 @contextmanager

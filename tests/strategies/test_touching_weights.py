@@ -9,6 +9,7 @@ from lightning.fabric.plugins.environments import LightningEnvironment
 from lightning.pytorch.utilities import grad_norm
 from torch import nn
 from torch.utils.data import default_collate
+from transformers.optimization import Adafactor
 
 from tests.support import models, parity, ranks
 from tests.support.layouts import TP
@@ -133,8 +134,12 @@ class Clips(Base):
 
 
 class Factors(Base):
+    def __init__(self, optimizer):
+        super().__init__()
+        self.make_optimizer = optimizer
+
     def configure_optimizers(self):
-        return torch.optim.Adafactor(self.parameters())
+        return self.make_optimizer(self.parameters())
 
 
 REMEDIES = [
@@ -142,7 +147,8 @@ REMEDIES = [
     (Penalizes, {}, {}, "weight_decay"),
     (ReadsNorms, {}, {}, "GradientHealthMonitor"),
     (Clips, TP, {}, "self.clip_gradients"),
-    (Factors, {}, {}, "such as AdamW"),
+    (partial(Factors, torch.optim.Adafactor), {}, {}, "such as AdamW"),
+    (partial(Factors, Adafactor), {}, {}, "such as AdamW"),
     (partial(Thaws, torch.bfloat16), {}, {"precision": "bf16-mixed"}, "dtype=torch.float32"),
 ]
 
