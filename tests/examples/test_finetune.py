@@ -1,6 +1,7 @@
 import json
 import os
 import re
+import runpy
 import subprocess
 import sys
 
@@ -9,10 +10,10 @@ from tokenizers import Tokenizer, pre_tokenizers, trainers
 from tokenizers.models import WordLevel
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
-from examples import finetune
 from tests.support import models, ranks
 
 SCRIPT = ranks.ROOT / "examples" / "finetune.py"
+EXAMPLE = runpy.run_path(str(SCRIPT))  # by path, since one of NeMo's dependencies installs a package named examples
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +58,7 @@ def test_the_example_starts_its_own_ranks_and_lowers_the_perplexity(model_folder
 )
 def test_a_file_saved_on_windows_reads_like_a_clean_one(tmp_path, name, lines, texts):
     (tmp_path / name).write_bytes(("\r\n\r\n".join(lines) + "\r\n \r\n").encode("utf-8-sig"))
-    assert finetune.read_texts(tmp_path / name) == texts
+    assert EXAMPLE["read_texts"](tmp_path / name) == texts
 
 
 @pytest.mark.parametrize(
@@ -76,4 +77,4 @@ def test_bad_data_gets_one_line(tmp_path, monkeypatch, content, cause):
         path.write_bytes(content)
     monkeypatch.setattr(sys, "argv", ["finetune.py", "--data", str(path)])
     with pytest.raises(SystemExit, match=rf"^Cannot use --data .*{cause}.*\Z"):
-        finetune.main()
+        EXAMPLE["main"]()

@@ -69,7 +69,9 @@ class Rehearsal:
             tokens = torch.ones(rows, length, dtype=torch.int64)
             with session.step(session.agree(Place.TRAINING), backward_follows=True):
                 with self._for_all_blocks(patience), session.options.autocast(session.mesh.device):
-                    loss = self._model(input_ids=tokens, labels=tokens).loss
+                    outputs = self._model(input_ids=tokens, labels=tokens)
+                loss = outputs.loss
+                del outputs  # only now, so that the key/value cache in them has counted for all blocks
                 trace.forward_end = ledger.now
             session.finish_forward()
             with session.backward(loss) as loss:
