@@ -22,6 +22,12 @@ from lightning_safety.parallel.recompute import is_recomputed, keep_attention
 from lightning_safety.parallel.structure import Stack
 from lightning_safety.parallel.wrapping import Forward, Signature, around
 
+_IN_PARTS = (
+    "Only the parts between its graph breaks are compiled, which is as exact but slower. "
+    "TORCH_LOGS=graph_breaks lists them."
+)
+_UNCOMPILED = "It runs uncompiled from here on, which is as exact but slower."
+
 _copies: list[CodeType] = []  # kept for good: the compiler trips over code that has been freed
 
 
@@ -71,14 +77,11 @@ class Compiler:
             except (*GRAPH_BREAKS, _NotTraced) as error:
                 if not self._stack.whole_graphs:
                     raise
-                cause = _gist(error)
-            warnings.warn(
-                f"compile=True cannot make one graph of {type(block).__name__.removeprefix('FSDP')}: {cause}. Only "
-                "the parts between its graph breaks are compiled, which is as exact but slower. "
-                "TORCH_LOGS=graph_breaks lists them.",
-                stacklevel=1,
-            )
-            self._run, self._stack.whole_graphs = _compiled(_run, fullgraph=False), False
+                cause, is_traced = _gist(error), not isinstance(error, _NotTraced)
+            name, outcome = type(block).__name__.removeprefix("FSDP"), _IN_PARTS if is_traced else _UNCOMPILED
+            warnings.warn(f"compile=True cannot make one graph of {name}: {cause}. {outcome}", stacklevel=1)
+            # Backward may be outside the dispatch mode, and must not recompute compiled what forward ran uncompiled.
+            self._run, self._stack.whole_graphs = _compiled(_run, fullgraph=False) if is_traced else _run, False
             return inner(*args, **kwargs)
 
 
