@@ -135,6 +135,8 @@ class Twin:
         self.patched = True
         named = {name: real.__globals__.get(name) for name in real.__code__.co_names}
         ours = {name: value for name, value in named.items() if id(getattr(value, "__self__", value)) in self._copies}
+        if not (ours or real.__closure__ or real.__defaults__ or real.__kwdefaults__):
+            return real  # it leads nowhere, and may be a default that is recognised by its identity
         scope = real.__globals__ | {name: self._translate(ours[name]) for name in ours} if ours else real.__globals__
         cells = tuple(CellType() for _ in real.__closure__ or ())
         twin = self._copies[id(real)] = FunctionType(real.__code__, scope, real.__name__, closure=cells)

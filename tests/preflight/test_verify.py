@@ -211,3 +211,13 @@ def prove_flash_attention():
 
 def test_a_stand_in_for_a_half_precision_kernel_is_named():
     assert "eager attention in place of flash_attention_2" in ranks.run(2, prove_flash_attention)[0]
+
+
+def with_reentrant_checkpointing():
+    model = models.model()
+    model.gradient_checkpointing_enable({"use_reentrant": True})
+    return lines(model, CP)
+
+
+def test_a_model_with_reentrant_checkpointing_is_proved():
+    assert all(line.startswith("verified") for line in ranks.run(2, with_reentrant_checkpointing))
