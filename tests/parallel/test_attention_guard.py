@@ -2,6 +2,8 @@ import pytest
 import torch
 from lightning import LightningModule
 from torch import nn
+from torch.backends import cuda
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
@@ -107,7 +109,7 @@ class Pooler(LightningModule):
 
     def training_step(self, patches):
         keys = self.blocks[0](patches).unflatten(-1, (16, -1)).transpose(1, 2)
-        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.FLASH_ATTENTION):
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
             loss = scaled_dot_product_attention(keys[:, :, :1], keys, keys).float().square().mean()
         self.losses.append(loss.item())
         return loss
@@ -132,3 +134,105 @@ def test_the_strategy_splits_a_models_own_call_at_the_real_limit():
 def test_the_shape_that_faults_flash_attention_trains():
     ((_, losses),) = ranks.run(1, train_pooler, 11_312, 72, precision="bf16-mixed")
     assert 0 < losses[1] < losses[0]
+
+
+def allowed_kernels():
+    return {name for name in ("cudnn", "flash", "mem_efficient", "math") if getattr(cuda, f"{name}_sdp_enabled")()}
+
+
+def watch_the_choice():
+    """Guard attention, and list what was allowed whenever torch chose a kernel. With cuDNN, the result is 1 larger."""
+    choose, seen = attention_guard._attend, []
+
+    def watched(*args, **kwargs):
+        seen.append(allowed_kernels())
+        return choose(*args, **kwargs) + ("cudnn" in seen[-1])
+
+    attention_guard._attend = watched
+    attention_guard.guard_attention()
+    return seen
+
+
+def cudnn_is_allowed(keys, function=scaled_dot_product_attention, dtype=torch.bfloat16, masked=True, **options):
+    inputs = [torch.zeros(2, 2, length, 8, dtype=dtype, requires_grad=True) for length in (5, keys, keys)]
+    output = function(*inputs, attn_mask=torch.ones(5, keys, dtype=torch.bool) if masked else None, **options)
+    if output.requires_grad:
+        output.sum().backward()
+    return bool(output.any())
+
+
+def check_which_calls_avoid_cudnn():
+    seen, everything = watch_the_choice(), allowed_kernels()
+    assert [keys for keys in range(1, 330) if not cudnn_is_allowed(keys)] == [64, 192, 320]
+    assert not cudnn_is_allowed(192, dtype=torch.float16)
+    assert not cudnn_is_allowed(192, masked=False)
+    assert not torch.autocast("cpu")(cudnn_is_allowed)(192, dtype=torch.float32)
+    assert cudnn_is_allowed(192, masked=False, is_causal=True)
+    assert cudnn_is_allowed(192, dtype=torch.float32)
+    assert torch.no_grad()(cudnn_is_allowed)(192)
+
+    seen.clear()
+    cudnn_is_allowed(192, recomputed)
+    assert seen == [everything - {"cudnn"}] * 2
+    for function in (lambda *a, **k: scaled_dot_product_attention(*a, **k), recomputed):
+        compiled = torch.compile(function, backend="aot_eager", fullgraph=True)
+        lengths = (100, 128, 192, 130, 320)  # from the second on, the graph's length is symbolic
+        assert [keys for keys in lengths if not cudnn_is_allowed(keys, compiled)] == [192, 320]
+
+    for chosen, used in [
+        ([SDPBackend.CUDNN_ATTENTION, SDPBackend.MATH], {"math"}),
+        ([SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION], {"flash", "mem_efficient"}),
+        ([SDPBackend.FLASH_ATTENTION], {"flash"}),
+    ]:
+        with sdpa_kernel(chosen):
+            before = allowed_kernels()
+            cudnn_is_allowed(192)
+            assert (seen[-1], allowed_kernels()) == (used, before)
+
+    query = torch.zeros(1, 1, 64, 8, dtype=torch.bfloat16, requires_grad=True)
+    with pytest.raises(RuntimeError):
+        scaled_dot_product_attention(query, query, query.float())
+    assert allowed_kernels() == everything
+
+
+def test_cudnn_is_kept_from_just_the_calls_that_trip_it_and_the_users_choice_stays():
+    ranks.run(1, check_which_calls_avoid_cudnn)
+
+
+def attend_far_below_zero(function, length, dtype, device, key_heads=4, masked=True):
+    """Attention whose scores are all near -128, as in a head with massive activations. Returns the gradients."""
+    generator = torch.Generator().manual_seed(length)
+    inputs = [torch.randn(2, heads, length, 64, generator=generator).bfloat16() for heads in (4, key_heads, key_heads)]
+    inputs[0][..., 0], inputs[1][..., 0] = 32, -32
+    inputs = [tensor.to(device, dtype).requires_grad_() for tensor in inputs]
+    mask = torch.ones(1, 1, length, length, dtype=torch.bool, device=device).tril() if masked else None
+    gradients = attend(function, inputs, {"attn_mask": mask, "enable_gqa": key_heads != 4})[2]
+    return [gradient.cpu().double() for gradient in gradients]
+
+
+def compare_far_below_zero():
+    def plain(*inputs, **options):
+        return scaled_dot_product_attention(*inputs, **options)
+
+    backend = "inductor" if ranks.ON_GPU else "aot_eager"
+    compiled = torch.compile(recomputed, backend=backend, fullgraph=True)
+    calls = [(plain, 64, {}), (plain, 192, {"key_heads": 2}), (plain, 576, {"masked": False}), (recomputed, 704, {})]
+    calls += [(compiled, 256, {}), (compiled, 320, {})]
+    if ranks.ON_GPU:
+        calls.append((sdpa_kernel(SDPBackend.CUDNN_ATTENTION)(plain), 192, {}))
+    expected = [attend_far_below_zero(plain, length, torch.float64, "cpu", **case) for _, length, case in calls]
+    faults = not attend_far_below_zero(plain, 192, torch.bfloat16, ranks.DEVICE)[0].isfinite().all()
+
+    attention_guard.guard_attention()
+    for (function, length, case), wanted in zip(calls, expected, strict=True):
+        got = attend_far_below_zero(function, length, torch.bfloat16, ranks.DEVICE, **case)
+        for mine, exact in zip(got, wanted, strict=True):
+            assert mine.isfinite().all(), (length, case)
+            # The large channel's gradient is a sum that cancels, so in half precision it is all rounding.
+            assert (mine - exact)[..., 1:].norm() < 0.05 * exact[..., 1:].norm(), (length, case)
+    return faults
+
+
+def test_the_calls_that_trip_cudnn_get_their_true_gradients():
+    (faults,) = ranks.run(1, compare_far_below_zero)
+    print(f"Without the guard, this machine's gradient is {'NaN' if faults else 'finite too'}.")

@@ -5,9 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from lightning_safety.parallel.loss_chunks import Curve, summed_cross_entropy
-from tests.support.ranks import ON_GPU
-
-DEVICE = "cuda" if ON_GPU else "cpu"
+from tests.support.ranks import DEVICE
 
 
 def operands(tokens, dtype, size=1.0):
