@@ -10,10 +10,12 @@ import argparse
 import gc
 import json
 import logging
+import math
 import os
+import sys
 import tempfile
 import warnings
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
@@ -67,6 +69,7 @@ class Work:
 
 LLAMA_1B = Work(128_256, width=2048, layers=16, heads=32, length=4096, rows=4, ranks=1, precision="bf16-mixed")
 SMALL = Work(8192, width=256, layers=4, heads=8, length=256, rows=4, ranks=2, precision="32-true")
+TINY = replace(LLAMA_1B, vocabulary=256, width=64, layers=2, heads=4, length=32)
 
 
 @dataclass
@@ -138,13 +141,15 @@ def main() -> None:
     parser.add_argument("names", nargs="*", metavar="CONTENDER", help=f"of {', '.join(CONTENDERS)}; by default all")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=20, help="timed steps in each turn")
+    parser.add_argument("--tiny", action="store_true", help="the GPU's job at toy size, to try the script")
     parser.add_argument("--chart", type=Path, help="draw the results into this file")
     parser.add_argument("--json", type=Path, help="write every round's figures into this file")
     arguments = parser.parse_args()
-    names = arguments.names or [name for name in CONTENDERS if ON_GPU or name != "liger"]
+    has_liger = ON_GPU and find_spec("liger_kernel")
+    names = arguments.names or [name for name in CONTENDERS if has_liger or name != "liger"]
     if unknown := [name for name in names if name not in CONTENDERS]:
         parser.error(f"{unknown[0]} is not one of {', '.join(CONTENDERS)}")
-    if "liger" in names and not (ON_GPU and find_spec("liger_kernel")):
+    if "liger" in names and not has_liger:
         parser.error("liger needs a GPU and `pip install liger-kernel`; or name the other contenders")
     if min(arguments.rounds, arguments.steps) < 1:
         parser.error("--rounds and --steps start at 1")
@@ -153,17 +158,23 @@ def main() -> None:
     logging.disable(logging.INFO)
     warnings.filterwarnings("ignore", module="lightning\\.")
 
-    work = LLAMA_1B if ON_GPU else SMALL
+    work = TINY if arguments.tiny else LLAMA_1B if ON_GPU else SMALL
     results = {name: Result(work.rows // (1 + (ON_GPU and CONTENDERS[name].holds_fp32_logits))) for name in names}
     for _ in range(arguments.rounds):
         for name, result in results.items():
             train(CONTENDERS[name], work, arguments.steps, result)
+            if not math.isfinite(result.loss):
+                sys.exit(f"The loss of {name} is {result.loss}, so its speed means nothing.")
+            if torch.distributed.get_rank() == 0:  # at once, in case a later turn fails
+                print(f"{name}: {result.tokens_per_sec[-1]:,.0f} tokens/s", file=sys.stderr)
     if torch.distributed.get_rank():
         return
 
     device = torch.cuda.get_device_name() if ON_GPU else f"{os.cpu_count()} CPU cores"
     libraries = ["torch", "lightning", "transformers"] + ["liger-kernel"] * ("liger" in names)
     setting = f"{device}; {', '.join(f'{library} {version(library)}' for library in libraries)}"
+    if not (has_liger or arguments.names):
+        print("Liger was left out: it needs a GPU and `pip install liger-kernel`.")
     print(setting, work, table(results, work, device), sep="\n")
     record = {"setting": setting, "work": asdict(work), "results": {name: asdict(r) for name, r in results.items()}}
     if arguments.json:

@@ -13,6 +13,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Callable
+from importlib.util import find_spec
 from pathlib import Path
 
 import lightning as L
@@ -136,6 +137,8 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     args, on_gpu = parse_arguments(), torch.cuda.is_available()
+    if args.liger and on_gpu and not find_spec("liger_kernel"):
+        sys.exit("--liger needs `pip install liger-kernel`.")
     try:
         texts = read_texts(args.data)
     except (OSError, ValueError) as error:

@@ -16,37 +16,38 @@ SCRIPT = ranks.ROOT / "examples" / "finetune.py"
 EXAMPLE = runpy.run_path(str(SCRIPT))  # by path, since one of NeMo's dependencies installs a package named examples
 
 
-@pytest.fixture(scope="module")
-def model_folder(tmp_path_factory):
-    folder, words = tmp_path_factory.mktemp("model"), Tokenizer(WordLevel(unk_token="<unk>"))
+def small_model_flags(folder):
+    """Save a tiny model and its tokenizer, and return the flags that train it."""
+    words = Tokenizer(WordLevel(unk_token="<unk>"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
     learner = trainers.WordLevelTrainer(vocab_size=models.VOCABULARY, special_tokens=["<unk>", "<s>", "</s>"])
     words.train([str(SCRIPT.with_name("station_log.txt"))], learner)
     PreTrainedTokenizerFast(tokenizer_object=words, eos_token="</s>").save_pretrained(folder)
     models.model().save_pretrained(folder)
-    return folder
+    return ["--model", str(folder), "--seq-length", "32", "--lr", "0.01"]
+
+
+def run_script(flags, folder, **variables):
+    command = [sys.executable, SCRIPT, *flags]
+    done = subprocess.run(command, cwd=folder, env=os.environ | variables, capture_output=True, text=True, timeout=240)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def assert_trained_and_exported(output, folder):
+    before, after = map(float, re.findall(r"perplexity \w+: ([\d.]+)", output))
+    assert after < before
+    (exported,) = (path.parent for path in folder.glob("finetuned/**/tokenizer.json"))
+    assert AutoModelForCausalLM.from_pretrained(exported).config.vocab_size == models.VOCABULARY
+    assert AutoTokenizer.from_pretrained(exported).eos_token == "</s>"
 
 
 @pytest.mark.skipif(ranks.ON_GPU, reason="Lightning's launcher gives each rank a GPU of its own")
-def test_the_example_starts_its_own_ranks_and_lowers_the_perplexity(model_folder, tmp_path):
-    flags = (
-        f"--model {model_folder} --seq-length 32 --lr 0.01 --tp-size 2 --sequence-parallel --enable-grad-ckpt --liger"
-    )
-    done = subprocess.run(
-        [sys.executable, SCRIPT, *flags.split(), "--devices", "2"],
-        cwd=tmp_path,
-        env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},
-        capture_output=True,
-        text=True,
-        timeout=240,
-    )
-    assert done.returncode == 0, done.stderr
-    before, after = map(float, re.findall(r"perplexity \w+: ([\d.]+)", done.stdout))
-    assert after < before
-    assert done.stdout.count("--liger is off") == 1
-    (exported,) = (path.parent for path in tmp_path.glob("finetuned/**/tokenizer.json"))
-    assert AutoModelForCausalLM.from_pretrained(exported).config.vocab_size == models.VOCABULARY
-    assert AutoTokenizer.from_pretrained(exported).eos_token == "</s>"
+def test_the_example_starts_its_own_ranks_and_lowers_the_perplexity(tmp_path):
+    layout = ["--devices=2", "--tp-size=2", "--sequence-parallel", "--enable-grad-ckpt", "--liger"]
+    output = run_script(small_model_flags(tmp_path / "model") + layout, tmp_path, CUDA_VISIBLE_DEVICES="")
+    assert_trained_and_exported(output, tmp_path)
+    assert output.count("--liger is off") == 1
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,7 @@
-"""Liger's Triton kernels under every layout, against one plain process that runs without them."""
+"""Liger's Triton kernels under every layout, against one plain process that runs without them.
+
+A CPU cannot run the kernels. There Liger's forward of the model is tried alone, with our loss in place of its own.
+"""
 
 from functools import partial
 from importlib.util import find_spec
@@ -9,7 +12,7 @@ import pytest
 from tests.support import models, parity, ranks
 from tests.support.layouts import CP, OFFLOAD, RECOMPUTE, SP, TP
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not find_spec("liger_kernel"), reason="needs liger-kernel")]
+pytestmark = pytest.mark.skipif(not find_spec("liger_kernel"), reason="needs liger-kernel")
 FUSED = {"fused_loss": True}
 BF16 = {"precision": "bf16-mixed", "tolerance": 0.1}
 
@@ -21,7 +24,7 @@ class WithLiger(parity.Task):
 
         self.patches = patch.dict(vars(modeling_llama))  # undone before the reference is built
         self.patches.start()
-        apply_liger_kernel_to_llama(model=self.model)
+        apply_liger_kernel_to_llama(model=self.model, **dict.fromkeys(["rope", "rms_norm", "swiglu"], ranks.ON_GPU))
 
     def on_fit_end(self):
         self.patches.stop()
@@ -29,7 +32,7 @@ class WithLiger(parity.Task):
 
 def step_without_logits(model, batch):
     output = model(**batch, use_cache=False)
-    assert (output.logits is None) == batch["labels"].is_cuda
+    assert (output.logits is None) == ("forward" in vars(model))  # which the reference has not had replaced
     return output.loss
 
 
@@ -49,6 +52,9 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+@pytest.mark.parametrize(
+    "case",
+    [pytest.param(c, id=name, marks=() if "fused_loss" in c[1] else pytest.mark.gpu) for name, c in CASES.items()],
+)
 def test_the_update_is_that_of_a_plain_process(case):
     ranks.run(case[0], check, *case[1:])

@@ -4,20 +4,24 @@ All ranks are forked from one server that has imported the libraries, so the who
 test still gets fresh processes. With ``TEST_DEVICE=cuda`` the ranks share one GPU over NCCL, each posing as a node.
 """
 
+import faulthandler
 import multiprocessing
 import os
 import pickle
+import signal
 import socket
 import sys
 import tempfile
 import time
 import traceback
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 ON_GPU = os.environ.get("TEST_DEVICE") == "cuda"
 DEVICE = "cuda" if ON_GPU else "cpu"
+TIMEOUT = 120 if ON_GPU else 180  # on a GPU within the limits of tests/gpu, so that a hang shows its stacks
 
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # asking for CUDA must not initialise it before a fork
@@ -44,7 +48,7 @@ def run(size, function, *args, **kwargs):
     return [outcome.value for outcome in outcomes]
 
 
-def launch(size, function, *args, timeout=180, **kwargs):
+def launch(size, function, *args, timeout=TIMEOUT, **kwargs):
     """Each rank's ``Outcome``, for tests in which ranks fail or die. Fails if a rank outlives the timeout."""
     with tempfile.TemporaryDirectory() as scratch:
         folders = [Path(tempfile.mkdtemp(dir=scratch)) for _ in range(size)]
@@ -60,6 +64,10 @@ def launch(size, function, *args, timeout=180, **kwargs):
             for process in processes:
                 process.join(max(0, deadline - time.monotonic()))
             hung = [rank for rank, process in enumerate(processes) if process.is_alive()]
+            for rank in hung:
+                with suppress(ProcessLookupError):
+                    os.kill(processes[rank].pid, signal.SIGQUIT)  # on which it prints its stacks
+                processes[rank].join(0.5)
         finally:
             for process in processes:
                 process.kill()
@@ -103,6 +111,7 @@ def environment(rank, size, port):
 
 
 def _rank(variables, folder, function, args, kwargs):
+    import torch
     from lightning.pytorch.utilities import rank_zero_only
 
     os.environ.update(variables)
@@ -112,8 +121,12 @@ def _rank(variables, folder, function, args, kwargs):
     output = os.open(folder / "output", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(output, 1)
     os.dup2(output, 2)
+    faulthandler.register(signal.SIGQUIT, output)
     try:
-        (folder / "result").write_bytes(pickle.dumps((function(*args, **kwargs), None)))
+        value = function(*args, **kwargs)
+        if ON_GPU and torch.cuda.is_initialized():
+            torch.cuda.synchronize()  # a collective that is still queued when this rank exits would hang the others
+        (folder / "result").write_bytes(pickle.dumps((value, None)))
     except Exception as error:
         traceback.print_exc()
         (folder / "result").write_bytes(pickle.dumps((None, f"{type(error).__name__}: {error}")))

@@ -1,0 +1,45 @@
+"""All that needs a GPU, the most telling first. A check is one row."""
+
+from tests.gpu.runner import Check, pytest
+
+CHECKS = [
+    Check("example", 180, pytest("gpu/example.py")),
+    Check(
+        "parity",
+        200,
+        pytest(
+            "strategies/test_layouts.py::test_tensor_sequence_and_context_parallelism_together",
+            "strategies/test_layouts.py::test_random_layouts_lengths_and_masks[0-2]",
+            "strategies/test_layouts.py::test_random_layouts_lengths_and_masks[2-4]",
+            "strategies/test_precision.py::test_fp16_with_clipping_accumulation_and_a_fused_optimizer",
+        ),
+    ),
+    Check(
+        "fused_loss",
+        150,
+        pytest(
+            "compat/test_torch_matmul.py",
+            "parallel/test_loss_chunks.py",
+            "parallel/test_loss.py::test_layouts",
+            "parallel/test_loss.py::test_a_rank_without_labels[dp]",
+        ),
+    ),
+    Check("compile", 200, pytest("gpu/compiler.py")),
+    Check("liger", 200, pytest("parallel/test_liger.py"), needs=("liger_kernel",)),
+    Check(
+        "attention",
+        150,
+        pytest(
+            "parallel/test_attention_guard.py::test_the_calls_that_trip_cudnn_get_their_true_gradients",
+            "parallel/test_attention_guard.py::test_the_shape_that_faults_flash_attention_trains",
+        ),
+    ),
+    Check(
+        "save",
+        150,
+        pytest(
+            "checkpoint/test_save.py::test_a_background_save_holds_the_step_at_which_it_began_and_reuses_its_buffer"
+        ),
+    ),
+    Check("speed", 220, ["benchmarks/speed.py", "--rounds=2", "--steps=8"], small=["--tiny"], alone=True),
+]
