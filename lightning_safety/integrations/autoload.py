@@ -1,4 +1,4 @@
-"""Lightning's ``callbacks_factory`` entry point: the way into a script that cannot be edited."""
+"""What Lightning's ``callbacks_factory`` entry point gives: the way into a script that cannot be edited."""
 
 import os
 

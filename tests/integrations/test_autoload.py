@@ -1,3 +1,5 @@
+import subprocess
+import sys
 from collections import Counter
 
 import pytest
@@ -36,3 +38,15 @@ def test_a_setting_that_is_neither_on_nor_off_is_refused(monkeypatch):
     monkeypatch.setenv("LIGHTNING_SAFETY", "ye")
     with pytest.raises(ValueError, match="Set it to 1"):
         ranks.trainer()
+
+
+def test_a_trainer_that_has_not_asked_for_the_package_imports_none_of_it(monkeypatch):
+    monkeypatch.delenv("LIGHTNING_SAFETY", raising=False)
+    program = """
+import sys
+from importlib.metadata import entry_points
+(ours,) = entry_points(group="lightning.pytorch.callbacks_factory", name="lightning_safety")
+assert ours.load()() == []
+assert not {"lightning_safety", "torch"} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=60)
