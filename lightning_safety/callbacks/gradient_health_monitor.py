@@ -2,6 +2,8 @@
 
 import math
 from collections import Counter, defaultdict
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from typing import Any
@@ -12,6 +14,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
+from lightning_safety.callbacks.intercept import intercepted
 from lightning_safety.callbacks.monitor import (
     STATE_VERSION,
     Monitor,
@@ -22,12 +25,14 @@ from lightning_safety.callbacks.monitor import (
     starts_afresh,
 )
 from lightning_safety.callbacks.step_guard import StepGuard
-from lightning_safety.callbacks.stopping import Stop
+from lightning_safety.callbacks.stopping import Stop, stop_together
+from lightning_safety.callbacks.weight_guard import ALL_FINITE, WeightGuard
 from lightning_safety.control.channel import name_ranks
 from lightning_safety.measure.gradients import GradientNorms, local
 from lightning_safety.measure.spikes import SpikeDetector
 
 MOST_WARNINGS = 10  # of each kind; the counts in the log go on
+WEIGHTS_INTERVAL = 100  # steps between looks at the weights, for a bad one that no gradient gives away
 
 
 @dataclass
@@ -44,6 +49,8 @@ class _Seen:
 class GradientHealthMonitor(Monitor):
     """Logs gradient norms, and skips on all ranks a step whose gradient is not finite on any.
 
+    Weights that become non-finite in another way, such as by a NaN learning rate, stop the run and are never saved.
+
     ======================  ==========================================================================
     ``grad/``
     ======================  ==========================================================================
@@ -55,7 +62,7 @@ class GradientHealthMonitor(Monitor):
     ======================  ==========================================================================
 
     Args:
-        max_consecutive_skips: This many non-finite steps in a row stop the run. None never stops it.
+        max_consecutive_skips: This many non-finite steps in a row stop the run. With None, no number of them does.
         skip_spikes: Skip a spike's step too, rather than only report it.
 
     >>> trainer = Trainer(callbacks=[GradientHealthMonitor(skip_spikes=True)])
@@ -86,16 +93,20 @@ class GradientHealthMonitor(Monitor):
     def _begin(self, trainer: Trainer) -> None:
         if starts_afresh(trainer):
             self._forget()
-        self._guard = StepGuard(trainer, self._until_the_end)
+        self._guard, self._weights = StepGuard(trainer, self._until_the_end), WeightGuard(trainer)
         self._until_the_end.callback(delattr, self, "_guard")
+        self._until_the_end.callback(delattr, self, "_weights")
+        save = partial(self._save_if_finite, trainer)
+        self._until_the_end.enter_context(intercepted(trainer.strategy, "save_checkpoint", save))
         self._seen, self._in_a_row = _Seen(), 0
         self._said: Counter[str] = Counter()
         self._sees_gradients = not trainer.strategy.handles_gradient_accumulation
         if not self._sees_gradients:
-            self._explain("all checks", f"{type(trainer.strategy).__name__} keeps the gradients to itself.")
+            self._explain("its checks of gradients", f"{type(trainer.strategy).__name__} keeps them to itself.")
 
     @override
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        self._weights.batch_begins()
         if self._sees_gradients:
             self._guard.batch_begins()
 
@@ -106,7 +117,7 @@ class GradientHealthMonitor(Monitor):
 
     @override
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
-        if not self._sees_gradients:
+        if not self._sees_gradients or self._guard.is_searching:
             return
         norms = self._guard.norms(optimizer)
         judge = partial(self._judge, trainer.optimizers.index(optimizer) if optimizer in trainer.optimizers else -1)
@@ -114,15 +125,26 @@ class GradientHealthMonitor(Monitor):
             judge(norms)
 
     @override
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        if hasattr(self, "_weights"):
+            with suppress(RuntimeError):  # a device that has failed must not bury the run's own error
+                self._weights.cancel_saves_on_exception()
+        super().on_exception(trainer, pl_module, exception)
+
+    @override
     def _report(self, step: Step) -> Report:
         self._guard.batch_ended()
-        if self._seen.non_finite is None:
-            return {}
-        return {"bad_loss": not all(local(loss).isfinite().all() for loss in self._seen.losses)}
+        report: Report = {}
+        if self._seen.non_finite is not None:
+            report["bad_loss"] = not all(local(loss).isfinite().all() for loss in self._seen.losses)
+        # Bad weights nearly always spoil the next gradient, so a healthy step need not wait to read them.
+        is_due = report or step.is_final or (step.number + 1) % WEIGHTS_INTERVAL == 0
+        return report | {"bad_weight": self._weights.first_bad() if is_due else ALL_FINITE}
 
     @override
     def _review(self, step: Step, reports: list[Report]) -> None:
         seen, self._seen = self._seen, _Seen()
+        step.stop = self._weights.verdict([report["bad_weight"] for report in reports]) or step.stop
         self._spikes += seen.spike is not None
         self._skipped += seen.non_finite is not None or (seen.spike is not None and self.skip_spikes)
         if seen.spike is not None:
@@ -141,6 +163,15 @@ class GradientHealthMonitor(Monitor):
         usual = [f"usual norm {detector.usual:.3g}" for detector in self._detectors.values() if detector.history]
         counts = [f"skipped steps {self._skipped}", f"spikes {self._spikes}"]
         return f"Gradients: {', '.join(usual + counts)}" if self._sees_gradients else None
+
+    def _save_if_finite(self, trainer: Trainer, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """This raises, since whoever has asked for a checkpoint goes on to remove the one before it."""
+        assert self._channel is not None
+        if stop := self._weights.verdict([first for (first,) in self._channel.exchange([self._weights.first_bad()])]):
+            self._weights.take_back_save()
+            stop_together(trainer, stop)
+        save(*args, **kwargs)
+        self._weights.note_savers()
 
     def _judge(self, index: int, norms: GradientNorms) -> None:
         """Keep or skip the step of the optimizer with this index."""

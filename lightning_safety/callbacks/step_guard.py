@@ -42,8 +42,10 @@ class StepGuard:
         plugin = trainer.precision_plugin
         self._control = plugin if isinstance(plugin, StepControl) else None
         self._guarded: list[Optimizer] = []
-        self._skipping = False
-        self._postponed: tuple[Optimizer, Callable[[], None]] | None = None
+        self._measured: Optimizer | None = None
+        self._skipping: Optimizer | None = None
+        self._postponed: Callable[[], None] | None = None
+        self.is_searching = False  # the optimizer runs its closure again, as LBFGS does, and its step has begun
         self._names: dict[Tensor, str] = {}
         self._unclipped: dict[Optimizer, GradientNorms] = {}
         if not trainer.lightning_module.automatic_optimization:
@@ -61,16 +63,18 @@ class StepGuard:
         for optimizer in self._trainer.optimizers:
             if optimizer not in self._guarded:  # callbacks may bring new ones at any time
                 self._guarded.append(optimizer)
-                self._until_the_end.enter_context(intercepted(optimizer, "step", self._step))
+                self._until_the_end.enter_context(intercepted(optimizer, "step", partial(self._step, optimizer)))
 
     def backward_begins(self) -> None:
         self._unclipped.clear()
 
     def batch_ended(self) -> None:
+        self._skipping = None
         self._until_batch_end.close()
 
     def norms(self, optimizer: Optimizer) -> GradientNorms:
         """The unscaled norms before clipping. All ranks call this, in ``on_before_optimizer_step``."""
+        self._measured = optimizer
         norms, unclipped = self._measure(optimizer, unscales_in_step(optimizer)), self._unclipped.pop(optimizer, None)
         if unclipped is None or unclipped.names != norms.names:
             return norms
@@ -86,19 +90,19 @@ class StepGuard:
             return False
         set_skip_flag(optimizer, ~norms.total.isfinite())
         receive = norms.send_to_host()
-        self._skipping, self._postponed = False, (optimizer, lambda: judge(receive()))
+        self._skipping, self._postponed = None, lambda: judge(receive())
         return True
 
     @torch.no_grad()
     def keep(self) -> None:
-        self._skipping = False
+        self._skipping = None
         copy_all(self._good_statistics, self._statistics())
 
     @torch.no_grad()
     def skip(self, hold_schedules: bool) -> None:
         if self._control is not None:
             self._control.skip_step()
-        self._skipping = True
+        self._skipping = self._measured
         # BatchNorm has learnt from the batch in its forward already.
         copy_all(self._statistics(), self._good_statistics)
         if hold_schedules and self._trainer.lightning_module.automatic_optimization:
@@ -137,24 +141,32 @@ class StepGuard:
             self._names |= {parameter: name for parameter, name in outside.items() if parameter not in self._names}
         return {name: parameter for parameter, name in self._names.items() if parameter in own}
 
-    def _step(self, step: Callable[..., Any], closure: Callable[[], Any] | None = None, **options: Any) -> Any:
+    def _step(
+        self, optimizer: Optimizer, step: Callable[..., Any], closure: Callable[[], Any] | None = None, **options: Any
+    ) -> Any:
         def closure_or_skip() -> Any:
             assert closure is not None
             loss = closure()  # Lightning's runs forward, backward and ``on_before_optimizer_step``
-            if self._skipping:
+            if self._skipping is optimizer:
                 raise _Skipped(loss)
+            self.is_searching = True
             return loss
 
-        if closure is None:  # a loss scaler has run the closure already
-            return None if self._skipping else step(**options)
         try:
-            loss = step(closure=closure_or_skip, **options)
+            if closure is None:  # a loss scaler has run the closure already
+                loss = None if self._skipping is optimizer else step(**options)
+            else:
+                loss = step(closure=closure_or_skip, **options)
         except _Skipped as skipped:
-            return skipped.args[0]
-        if self._postponed is not None:
-            (optimizer, judge), self._postponed = self._postponed, None
-            set_skip_flag(optimizer, None)
+            loss = skipped.args[0]
+        finally:
+            self.is_searching = False
+            judge, self._postponed = self._postponed, None
+            if judge is not None:  # also after an error, or the flag would stay with the optimizer
+                set_skip_flag(optimizer, None)
+        if judge is not None:
             judge()
+        self._skipping = None
         return loss
 
 

@@ -1,10 +1,12 @@
 import copy
+import itertools
 import math
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.plugins import MixedPrecision
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
@@ -240,6 +242,99 @@ def test_counts_and_history_survive_a_resume(tmp_path):
     fit(Regression(20, at_steps({4: math.nan}))).save_checkpoint(tmp_path / "saved.ckpt")
     log = fit(Regression(20, at_steps({0: 50})), ckpt_path=tmp_path / "saved.ckpt", max_epochs=2).logger
     assert (log.steps[20]["grad/skipped_steps"], log.steps[20]["grad/spikes"]) == (1, 1)
+
+
+def test_the_first_version_of_the_state_loads():
+    monitor, norms = GradientHealthMonitor(), {"0": {"history": [-9.0] * 20, "in_a_row": [1.0]}}
+    monitor.load_state_dict({"version": 1, "skipped_steps": 2, "spikes": 3, "norms": norms})
+    assert monitor.state_dict() == {"version": 1, "skipped_steps": 2, "spikes": 3, "norms": norms}
+
+
+class BadRate(Regression):
+    """The learning rate is NaN in the fifth step."""
+
+    def on_train_batch_start(self, batch, batch_idx):
+        if batch_idx == 4:
+            self.trainer.optimizers[0].param_groups[0]["lr"] = math.nan
+
+
+def spoil_the_weights(layout, folder):
+    """The run finds out in a save, from the next gradient, and at its end."""
+    for steps, interval in [(9, 1), (9, 4), (5, 4)]:
+        saver = ModelCheckpoint(folder / f"{steps}-{interval}", "{step}", save_last=True, every_n_train_steps=interval)
+        saver.save_on_exception = True
+        also = [saver, OnExceptionCheckpoint(saver.dirpath)]
+        said = r"weights are non-finite on .* first in net\.0\.weight\. .* The learning rate is nan"
+        with pytest.raises(RuntimeError, match=said):
+            fit(module := BadRate(steps), layout=layout, also=also, enable_checkpointing=True)
+        assert module.global_step == (6 if (steps, interval) == (9, 4) else 5)
+        assert sorted(path.name for path in Path(saver.dirpath).glob("*.ckpt")) == ["last.ckpt", "step=4.ckpt"]
+        assert Path(saver.best_model_path).name == "step=4.ckpt"
+        resumed = fit(Regression(9), layout=layout, ckpt_path=saver.last_model_path, max_steps=4)
+        assert all(weight.isfinite().all() for weight in monitored.weights(resumed).values())
+
+
+@pytest.mark.parametrize("layout", ["one_device", "ddp", "safe_dp"])
+def test_weights_that_the_step_spoils_stop_the_run_and_displace_no_checkpoint(layout, tmp_path):
+    monitored.on_ranks(layout, spoil_the_weights, tmp_path)
+
+
+class WithSpare(Regression):
+    def __init__(self, steps, value, before_step=None):
+        super().__init__(steps, before_step)
+        self.spare = torch.nn.Parameter(torch.tensor([0, value]))
+
+
+def spoil_the_spare(module, step):
+    if step == 1:
+        module.spare.detach().fill_(math.inf)
+
+
+def test_a_bad_weight_that_no_gradient_shows_is_found_too():
+    with pytest.raises(RuntimeError, match="global step 100: the weights are non-finite on rank 0, first in spare"):
+        fit(WithSpare(150, 1.0, spoil_the_spare), log_every_n_steps=50)
+
+
+def test_an_infinity_that_a_weight_begins_with_is_left_alone(tmp_path):
+    fit(WithSpare(2, -math.inf), also=[ModelCheckpoint(tmp_path)], enable_checkpointing=True)
+    assert len(list(tmp_path.glob("*.ckpt"))) == 1
+
+
+def test_an_error_of_the_modules_own_does_not_get_bad_weights_saved(tmp_path):
+    def complain(module, step):
+        assert module.net[0].weight.isfinite().all(), "planted"
+
+    with pytest.raises(AssertionError, match="planted"):
+        fit(BadRate(9, complain), also=[OnExceptionCheckpoint(tmp_path)], enable_checkpointing=True)
+    assert not list(tmp_path.glob("*.ckpt"))
+
+
+class Searching(Regression):
+    def configure_optimizers(self):
+        return torch.optim.LBFGS(self.parameters(), max_iter=5, line_search_fn="strong_wolfe")
+
+
+def test_the_trials_of_a_line_search_are_not_judged_as_steps():
+    def with_one_wild_trial():
+        calls = itertools.count()
+        return Searching(4, lambda module, step: 1e6 if next(calls) == 10 else 1)
+
+    watched, bare = with_one_wild_trial(), with_one_wild_trial()
+    fit(watched, GradientHealthMonitor(skip_spikes=True))
+    monitored.trainer("one_device", []).fit(bare)
+    torch.testing.assert_close(watched.state_dict(), bare.state_dict(), rtol=0, atol=0)
+
+
+class StepsOneDirectly(TwoOptimizers):
+    def optimizers(self):
+        return [super().optimizers()[0], super().optimizers(use_pl_optimizer=False)[1]]
+
+
+@pytest.mark.filterwarnings("ignore:Step . was skipped")
+def test_a_skip_does_not_pass_to_an_optimizer_that_steps_without_lightning():
+    module = StepsOneDirectly()
+    before = module.net[2].bias.clone()
+    assert not torch.equal(fit(module).lightning_module.net[2].bias.cpu(), before)
 
 
 class Fused(Regression):
