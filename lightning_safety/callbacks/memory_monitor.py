@@ -29,12 +29,13 @@ from lightning_safety.measure.growth import Growth, Trend
 MIB, GIB = 2**20, 2**30
 UNREADABLE = (OSError, ValueError, KeyError)
 
-# A growing run stops this many steps before the limit. A slow leak stops when only the share of the limit is left that
-# the save itself may need, if the limit is near at all.
-LAST_STEPS = 10
+# Until the limit, nothing tells a leak from a cache that will level off or be emptied. So a growing run stops as late
+# as is safe: when this many more steps would cut into the share that the save may need, if the limit is near at all.
+LAST_STEPS = 2
 LAST_SHARE, NEAR_STEPS = 0.02, 1000
-# A leak is named once it has lasted this long. One that this run would survive is named if a long run would not.
-PROOF_STEPS = 32
+# A leak is named once it has lasted this long, or the limit is this near. One that this run would survive is named if a
+# long run would not.
+PROOF_STEPS, WARNING_STEPS = 32, 42
 LONG_RUN_STEPS, NOTABLE_RATE = 100_000, MIB
 # In steps: between readings of a limit that is far off, and between searches for limits, which a running job may get.
 ROOMY_INTERVAL, SEARCH_INTERVAL = 4, 16
@@ -64,7 +65,8 @@ class Node:
         rank = max(steady, key=steady.__getitem__, default=None)
         growth = Growth(sum(report["rate"] for report in reports.values()))
         if rank is not None:
-            growth = Growth(sum(steady.values()), int(reports[rank]["steady_steps"]))
+            burst = sum(report["burst"] for report in reports.values())
+            growth = Growth(sum(steady.values()), int(reports[rank]["steady_steps"]), burst)
         # The ranks' own growth is free of other programs' noise. But it misses files in /dev/shm and pages that forked
         # workers copy, and once room is short, whatever grows under the limit kills.
         if (
@@ -72,7 +74,7 @@ class Node:
             and headroom < first["limit"] / 2
             and first["pool_rate"] > 2 * sum(steady.values())
         ):
-            growth, rank = Growth(first["pool_rate"], int(first["pool_steady_steps"])), None
+            growth, rank = Growth(first["pool_rate"], int(first["pool_steady_steps"]), first["pool_burst"]), None
         return cls(list(reports), first["used"], first["limit"], headroom, growth, rank)
 
     @property
@@ -89,8 +91,8 @@ class Node:
         if math.isnan(self.limit):
             return text
         return (
-            f"{text} The node uses {self.used / GIB:.2f} of {self.limit / GIB:.2f} GiB, and will reach that limit in "
-            f"about {self.steps_to_limit:,.0f} steps."
+            f"{text} The node uses {self.used / GIB:.2f} of {self.limit / GIB:.2f} GiB, and at this rate will reach "
+            f"that limit in about {self.steps_to_limit:,.0f} steps."
         )
 
 
@@ -221,8 +223,9 @@ class MemoryMonitor(Monitor):
     def _act_on_growth(self, step: Step, node: Node, steps_left: float) -> None:
         to_limit = node.steps_to_limit
         is_fatal = to_limit < steps_left
-        is_imminent = to_limit <= LAST_STEPS or (node.headroom < LAST_SHARE * node.limit and to_limit <= NEAR_STEPS)
-        is_proven = node.growth.steady_steps >= PROOF_STEPS or (is_fatal and to_limit <= PROOF_STEPS + LAST_STEPS)
+        coming = max(LAST_STEPS * node.growth.rate, node.growth.burst)
+        is_imminent = node.headroom - coming < LAST_SHARE * node.limit and to_limit <= NEAR_STEPS
+        is_proven = node.growth.steady_steps >= PROOF_STEPS or (is_fatal and to_limit <= WARNING_STEPS)
         is_notable = node.growth.rate >= NOTABLE_RATE and (to_limit < LONG_RUN_STEPS or math.isnan(node.limit))
         if is_proven and (is_fatal or is_notable):
             self._warn_once("leak", f"{node.describe()} {REMEDY}")

@@ -102,10 +102,10 @@ def test_a_growing_run_saves_and_stops_on_all_ranks_before_the_limit(tmp_path):
     outcomes = ranks.launch(2, grow_to_the_limit, "ddp", tmp_path)
     for outcome in outcomes:
         assert outcome.exitcode == 1
-        assert outcome.error.startswith("RunStopped: Stopped after step 50, before the host runs out of memory.")
+        assert outcome.error.startswith("RunStopped: Stopped after step 57, before the host runs out of memory.")
         assert "10.0 MiB a step, most of it on the node of rank 1" in outcome.error
     assert "will reach that limit in about 42 steps" in outcomes[0].output
-    assert ranks.run(2, grow_to_the_limit, "ddp", tmp_path, "last")[0] == list(range(51, 100))
+    assert ranks.run(2, grow_to_the_limit, "ddp", tmp_path, "last")[0] == list(range(58, 100))
 
 
 @pytest.mark.filterwarnings("error:Host memory")
@@ -122,6 +122,25 @@ def test_a_run_that_is_steady_near_the_limit_goes_on(held, monkeypatch, tmp_path
     log = watch(Regression(70, under_a_limit(monkeypatch, tmp_path, held)))
     assert log.steps[69]["memory/host_limit_gib"] == 1000 / 1024
     assert log.steps[69]["memory/host_used_gib"] == held(69) / 1024
+
+
+@pytest.mark.filterwarnings("ignore:Host memory")
+@pytest.mark.parametrize("filled", [lambda step: min(step, 28), lambda step: step % 29], ids=["cache", "sawtooth"])
+def test_growth_that_ends_four_steps_short_of_the_limit_goes_on(filled, monkeypatch, tmp_path):
+    module = Regression(70, under_a_limit(monkeypatch, tmp_path, lambda step: 520 + 15 * filled(step)))
+    assert len(watch(module).steps) == 70
+
+
+@pytest.mark.filterwarnings("ignore:Host memory")
+@pytest.mark.parametrize(("mib", "every"), [(30, 1), (5, 1), (80, 8)])
+def test_a_leak_is_stopped_with_room_for_the_save_even_if_it_comes_in_bursts(mib, every, monkeypatch, tmp_path):
+    def held(step):
+        return 520 + mib * (step // every)
+
+    module = Regression(120, under_a_limit(monkeypatch, tmp_path, held))
+    with pytest.raises(RuntimeError, match="before the host runs out of memory"):
+        watch(module, default_root_dir=tmp_path)
+    assert 900 < held(module.global_step - 1) <= 980
 
 
 @pytest.mark.parametrize(("steps", "monitor"), [(58, MemoryMonitor()), (70, MemoryMonitor(stop_before_limit=False))])
