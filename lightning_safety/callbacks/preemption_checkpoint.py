@@ -1,5 +1,6 @@
 """Save and stop when the scheduler asks."""
 
+import os
 import signal
 import threading
 from collections.abc import Callable
@@ -85,6 +86,16 @@ class _Handler:
         self.callback._received = self.callback._received or number
         if callable(earlier := self.earlier[number]):
             earlier(number, frame)
+
+
+def request_preemption() -> bool:
+    """From any thread, have the run save and stop as after a SIGTERM. False if no ``PreemptionCheckpoint`` listens."""
+    handler = signal.getsignal(signal.SIGTERM)
+    if not isinstance(handler, _Handler):
+        return False
+    if not handler.callback._received:
+        os.kill(os.getpid(), signal.SIGTERM)
+    return True
 
 
 def _signals(trainer: Trainer) -> set[int]:

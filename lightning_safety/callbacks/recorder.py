@@ -17,6 +17,7 @@ from types import FrameType
 import psutil
 import torch
 
+from lightning_safety import checkpoint
 from lightning_safety.callbacks.stopping import Preempted, RunStopped
 from lightning_safety.compat.torch_process_groups import collectives_begun
 from lightning_safety.diagnosis import records
@@ -110,6 +111,18 @@ class Recorder:
         # After torchrun's restart, the folder may hold records from before it until every rank has begun again.
         current = [record for record in records.read_run(self.folder) if record.time > mine.process_started]
         return sorted([mine, *(record for record in current if record.rank != mine.rank)], key=lambda r: r.rank)
+
+    def is_saving_in_background(self) -> bool:
+        """Whether another thread works on a checkpoint: our strategy's, or that of Lightning's ``AsyncCheckpointIO``.
+
+        Only their stacks can tell, since no hook and no strategy reports the end of such a save.
+        """
+        tops = (frame for thread, frame in sys._current_frames().items() if thread != self._training_thread)
+        return any(
+            frame.f_code.co_name == "save_checkpoint" or frame.f_globals.get("__package__") == checkpoint.__name__
+            for top in tops
+            for frame, _ in traceback.walk_stack(top)
+        )
 
     def dump_stacks(self) -> None:
         """Add every thread's stack to the trail."""

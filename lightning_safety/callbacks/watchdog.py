@@ -3,6 +3,7 @@
 import math
 import os
 import sys
+import threading
 import time
 from collections import defaultdict, deque
 from contextlib import suppress
@@ -14,6 +15,7 @@ import torch.distributed as dist
 from lightning.pytorch import LightningModule, Trainer
 from typing_extensions import override
 
+from lightning_safety.callbacks.preemption_checkpoint import request_preemption
 from lightning_safety.callbacks.recorder import START_UP, Recorder
 from lightning_safety.callbacks.recording import FINISHING, SAVING, RecordingCallback, recorder_of
 from lightning_safety.diagnosis.postmortem import examine, find_behind, stall
@@ -35,6 +37,7 @@ class Watchdog(RecordingCallback):
 
     Each rank watches itself from a thread, and reads the others' records under ``default_root_dir``, so it makes no
     collective call. A rank that stands still after another has died, or whose torchrun is gone, exits with status 1.
+    A save that is under way gets to finish first, and so does that of ``PreemptionCheckpoint``.
 
     Args:
         timeout: Seconds, or a ``timedelta``, that one phase of a step, one batch or one save may take before every rank
@@ -58,16 +61,18 @@ class Watchdog(RecordingCallback):
         recorder = recorder_of(trainer)
         watch = _Watch(recorder, self._timeout)
         recorder.on_move, recorder.on_beat = watch.learn, watch.check
+        recorder.until_the_end.callback(watch.bound_last_save)
 
 
 class _Watch:
-    """One run's watch. ``learn`` runs in the training thread, and all else in the recorder's."""
+    """One run's watch. ``learn`` runs in the training thread, as does ``bound_last_save``; all else in others."""
 
     def __init__(self, recorder: Recorder, timeout: float | None) -> None:
         self.recorder, self.record, self.timeout = recorder, recorder.record, timeout
         self.durations: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=100))
         self.launcher = os.getppid() if dist.is_torchelastic_launched() else None
         self.noticed: tuple[str, float] | None = None  # the position at which a stall was first seen
+        self.orphaned: float | None = None  # when the launcher was first missed
 
     def learn(self, phase: str, seconds: float) -> None:
         self.durations[phase].append(seconds)
@@ -81,26 +86,58 @@ class _Watch:
         if timeout:
             self._postpone_exit()
         if self.launcher not in (None, os.getppid()):
-            self._exit(f"Watchdog: rank {self.record.rank} exits, since its launcher is gone.")
+            self._exit_as_orphan(phase, idle)
         if self.record.stall and position != self.noticed:
             self.record.stall, self.record.blames = {}, []
             self.recorder.write()
             _say(f"Watchdog: rank {self.record.rank} is moving again.")
-        needs_others = phase not in (SAVING, FINISHING)
-        if idle > (ABANDONED if needs_others else UNFAMILIAR_STALL):
+        if idle > ABANDONED and (idle > self._save_limit() or not self._is_saving()):
             self._exit_if_abandoned()
         if idle > (timeout or self._usual_limit(phase)) and not self.record.stall:
             if position == self.noticed:
                 self._report(idle, is_fatal=timeout is not None)
             self.noticed = position  # one more beat, in which all records come to show the stall
 
+    def bound_last_save(self) -> None:
+        """A rank that has failed waits for its background save after the recorder's thread has ended."""
+
+        def watch() -> None:
+            deadline = time.monotonic() + self._save_limit()
+            while self.recorder.is_saving_in_background():
+                if time.monotonic() > deadline:
+                    self._exit(f"Watchdog: rank {self.record.rank} exits, since it has failed and its save is stuck.")
+                time.sleep(self.record.interval)
+
+        if self.record.errors and self.recorder.is_saving_in_background():
+            threading.Thread(target=watch, name="lightning_safety watchdog", daemon=True).start()
+
+    def _is_saving(self) -> bool:
+        return self.recorder.position[0] in (SAVING, FINISHING) or self.recorder.is_saving_in_background()
+
+    def _save_limit(self) -> float:
+        """How long a run that is over waits for a save."""
+        return self.timeout or max(UNFAMILIAR_STALL, self._usual_limit(SAVING))
+
+    def _exit_as_orphan(self, phase: str, idle: float) -> None:
+        """torchrun dies of the SIGUSR1 that warns of a preemption, and the ranks may or may not have got it too."""
+        will_save, is_news = request_preemption(), self.orphaned is None
+        self.orphaned = self.orphaned or time.monotonic()
+        if will_save and is_news:
+            _say(f"Watchdog: the launcher of rank {self.record.rank} is gone, which counts as a SIGTERM.")
+        if self._is_saving():
+            is_over = (idle if will_save else time.monotonic() - self.orphaned) > self._save_limit()
+        else:
+            is_over = not will_save or idle > self._usual_limit(phase, unfamiliar=SHORTEST_STALL)
+        if is_over:
+            self._exit(f"Watchdog: rank {self.record.rank} exits, since its launcher is gone.")
+
     def _postpone_exit(self) -> None:
         if self.timeout:
             self.recorder.exit_if_frozen_for(self.timeout + FROZEN_BEATS * self.record.interval)
 
-    def _usual_limit(self, phase: str) -> float:
+    def _usual_limit(self, phase: str, unfamiliar: float | None = None) -> float:
         durations = list(self.durations.get(phase, ()))[1:]
-        return max(SHORTEST_STALL, SLOWNESS * max(durations)) if durations else UNFAMILIAR_STALL
+        return max(SHORTEST_STALL, SLOWNESS * max(durations)) if durations else unfamiliar or UNFAMILIAR_STALL
 
     def _exit_if_abandoned(self) -> None:
         if not os.access(self.recorder.alarm, os.F_OK):

@@ -1,4 +1,5 @@
 import os
+import sys
 import time
 from datetime import timedelta
 
@@ -6,6 +7,7 @@ import pytest
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader
 
+from lightning_safety import FSDP2SafeStrategy, PreemptionCheckpoint
 from lightning_safety.callbacks import recorder, watchdog
 from lightning_safety.callbacks.recording import recorder_of
 from lightning_safety.callbacks.watchdog import Watchdog
@@ -135,6 +137,34 @@ def test_a_rank_does_not_wait_for_a_dead_peer(tmp_path):
     assert verdict(tmp_path) == [("killed", [1])]
 
 
+def slow_the_disk(seconds):
+    """The first file of tensors that this process writes takes so long."""
+    delays = [seconds]
+
+    def hold_up(event, arguments):
+        if event == "open" and str(arguments[0]).endswith(".distcp") and delays:
+            time.sleep(delays.pop())
+
+    sys.addaudithook(hold_up)
+
+
+def fail_during_a_background_save(folder, seconds, save_limit):
+    recorder.BEAT, watchdog.ABANDONED, watchdog.UNFAMILIAR_STALL, watchdog.SHORTEST_STALL = 0.1, 0.2, save_limit, 0
+    slow_the_disk(seconds)
+    module = Regression(4, lambda module, step: planted.fail() if (module.global_rank, step) == (1, 2) else None)
+    callbacks = [Watchdog(), ModelCheckpoint(folder, "{step}", every_n_train_steps=2)]
+    options = {"default_root_dir": folder, "enable_checkpointing": True, "max_epochs": 1}
+    options |= {"use_distributed_sampler": False, "strategy": FSDP2SafeStrategy(async_checkpoint=True)}
+    ranks.trainer(callbacks=callbacks, **options).fit(module)
+
+
+@pytest.mark.parametrize(("seconds", "save_limit"), [(1.5, 100), (100, 0.5)], ids=["slow", "stuck"])
+def test_a_failure_waits_for_a_background_save_unless_that_is_stuck(seconds, save_limit, tmp_path):
+    outcomes = ranks.launch(2, fail_during_a_background_save, tmp_path, seconds, save_limit, timeout=60)
+    assert all(outcome.exitcode for outcome in outcomes)
+    assert (tmp_path / "step=2.ckpt/checkpoint.json").exists() == (seconds < save_limit)
+
+
 def fit_beside_a_stale_record(folder):
     def leave_stale_record():
         (run,) = folder.glob("crash_reports/*")
@@ -157,15 +187,41 @@ def launch_and_vanish(folder):
     time.sleep(0.5)
 
 
-def test_a_rank_does_not_outlive_its_launcher(tmp_path):
-    ranks.run(1, launch_and_vanish, tmp_path)
-    (record,) = read_run(next(tmp_path.glob("crash_reports/*")))
+def ends_by_itself(folder):
+    (record,) = read_run(next(folder.glob("crash_reports/*")))
     deadline = time.monotonic() + 30
     while (orphan := record.process()) and time.monotonic() < deadline:
         time.sleep(0.1)
     if orphan:
         orphan.kill()
-    assert orphan is None
+    return orphan is None
+
+
+def test_a_rank_does_not_outlive_its_launcher(tmp_path):
+    ranks.run(1, launch_and_vanish, tmp_path)
+    assert ends_by_itself(tmp_path)
+
+
+def vanish_in_mid_training(folder, stalls):
+    def take_time(module, step):
+        (folder / "training").touch()
+        time.sleep(100 if stalls else 0.2)
+
+    if not os.fork():
+        os.chdir(folder)  # the launch's own folder goes with the launcher
+        recorder.BEAT, watchdog.SHORTEST_STALL = 0.1, 0.5 if stalls else 30
+        slow_the_disk(1)
+        options = {"strategy": "fsdp2_safe", "accelerator": "cpu", "default_root_dir": folder, "max_epochs": 1}
+        ranks.trainer(callbacks=[PreemptionCheckpoint(), Watchdog()], **options).fit(Regression(500, take_time))
+    while not (folder / "training").exists():
+        time.sleep(0.05)
+
+
+@pytest.mark.parametrize("stalls", [False, True])
+def test_a_rank_whose_launcher_is_gone_saves_first_if_it_can(stalls, tmp_path):
+    ranks.run(1, vanish_in_mid_training, tmp_path, stalls)
+    assert ends_by_itself(tmp_path)
+    assert (tmp_path / "checkpoints/last.ckpt/checkpoint.json").exists() != stalls
 
 
 @pytest.mark.parametrize("timeout", [0, -1, float("nan"), float("inf"), "60", True, timedelta(0)])
