@@ -1,10 +1,10 @@
-"""What each cause means, and what to do about it."""
+"""What each cause means, and what to do about it when ``remedies`` knows nothing more particular."""
 
 import re
 
 from lightning_safety.diagnosis.sightings import Job
 
-# The cause, its name in words, and the remedy.
+# The cause, its name in words, and the advice.
 CAUSES = {
     "gpu_oom": ("the GPU's memory ran out", "`lightning-safety plan` predicts what fits."),
     "host_oom": (
@@ -25,13 +25,15 @@ CAUSES = {
     ),
     "inplace_modification": (
         "a tensor that backward needs was changed in place",
-        "Clone the tensor before it is changed, or use the operation's out-of-place form. "
+        "Clone the tensor before it is changed, or use the operation's out-of-place form. Under DDP, if it is a "
+        "BatchNorm buffer and the model runs twice in a step, set broadcast_buffers=False. "
         "Trainer(detect_anomaly=True) shows the forward call that saved it.",
     ),
     "recompute_mismatch": (
         "activation checkpointing recomputed something other than the forward pass",
-        "A block must do the same both times. Set use_cache=False, since a key/value cache grows on the second pass, "
-        "and look for branches on changing state and for contexts that end before backward.",
+        "A block must do the same both times. Set use_cache=False, since a key/value cache grows on the second pass. "
+        "Turn on either the model's checkpointing or FSDP's, not both, and try use_reentrant=True under ZeRO-3. "
+        "Otherwise look for branches on changing state and for contexts that end before backward.",
     ),
     "attention_overflow": (
         "flash attention's backward overflowed a 32-bit index",
@@ -58,7 +60,7 @@ CAUSES = {
     "network": (
         "ranks lost their connection",
         "A dead peer looks the same, so first pass the logs of all nodes together. If none died, run with "
-        "NCCL_DEBUG=INFO, and check NCCL_SOCKET_IFNAME, NCCL_IB_HCA and the firewall between the nodes named.",
+        "NCCL_DEBUG=INFO, and check NCCL_SOCKET_IFNAME, GLOO_SOCKET_IFNAME, NCCL_IB_HCA and the firewall.",
     ),
     "collective_mismatch": (
         "the ranks did not make the same collective calls",
@@ -78,14 +80,16 @@ CAUSES = {
         "when the signal comes, given time (under SLURM, --signal=TERM@120).",
     ),
     "launch_config": (
-        "the launch does not match the machines",
+        "the launch, or the set-up of a machine, does not suit the job",
         "Check that devices and num_nodes agree with the launcher's counts and CUDA_VISIBLE_DEVICES, that every node "
         "started and reaches MASTER_ADDR, that MASTER_PORT is free, and that the driver suits this build of torch.",
     ),
     "non_finite": (
         "the loss or the gradients are no longer finite",
         "Resume from a checkpoint from before it began, with a lower learning rate, gradient clipping, and bf16 in "
-        "place of fp16. Look for batches that have no labels. GradientHealthMonitor keeps such steps from the weights.",
+        "place of fp16. Look for batches that have no labels. If only the gradients are affected, on an H100 or H200, "
+        "turn off cuDNN's attention first: torch.backends.cuda.enable_cudnn_sdp(False). GradientHealthMonitor keeps "
+        "such steps from the weights.",
     ),
     "killed": (
         "a process was killed",
@@ -98,32 +102,11 @@ CAUSES = {
     ),
 }
 
-# A sentence that comes first when the evidence matches.
-_PARTICULARS = [
-    (
-        "host_oom",
-        r"-9\b|SIGKILL|signal 9|137|Killed$",
-        "The process got a SIGKILL, most likely from the kernel for want of memory: `dmesg -T` or `sacct` confirms it.",
-    ),
-    (
-        "inplace_modification",
-        r"LongTensor \[",
-        "The tensor holds integers, so it is an input such as position_ids. torch's context_parallel slices its inputs "
-        "in place, which breaks activation checkpointing; FSDP2SafeStrategy(context_parallel_size=...) does not.",
-    ),
-    (
-        "cuda_fault",
-        r"CUBLAS_STATUS_(NOT_SUPPORTED|EXECUTION_FAILED)",
-        "A matrix product is often just the first call after the fault. Under tensor or sequence parallelism, suspect "
-        "a Triton kernel, such as Liger's, that was handed a DTensor and read its null pointer.",
-    ),
-    ("cuda_fault", r"device-side assert", "A kernel's own check failed, most often on a token id or a label."),
-    (
-        "exception",
-        r"ChildFailedError|exit ?code|return code|exit status|with code",
-        "This is only the launcher's summary: pass the workers' own output too.",
-    ),
-]
+ONLY_A_SUMMARY = (
+    "This is only the launcher's summary: pass the workers' own output too. If they printed nothing, decorate main() "
+    "with torch.distributed.elastic.multiprocessing.errors.record, or run one rank without the launcher."
+)
+_NO_FIGURES = "The message has no figures that would show whether fragmentation matters."
 _MEMORY_SAVERS = {
     "activation_checkpointing": "activation_checkpointing=True",
     "fused_loss": "fused_loss=True, which never builds the logits",
@@ -134,12 +117,12 @@ _SIZE = r"(\d{1,12}(?:\.\d{1,4})?) (bytes|[KMG]iB)"
 _MIB = {"bytes": 2**-20, "KiB": 2**-10, "MiB": 1, "GiB": 2**10}
 
 
-def advise(cause: str, evidence: str, job: Job) -> str:
-    """The remedy, led by whatever the evidence's own words and numbers add."""
-    particulars = [text for own, pattern, text in _PARTICULARS if own == cause and re.search(pattern, evidence)]
+def advise(cause: str, evidence: str, remedy: str | None, job: Job) -> str:
+    """The failure's own remedy if one is known, or else what helps with its cause."""
     if cause == "gpu_oom":
-        particulars = [*_read_allocator(evidence), _ways_to_fit(job)]
-    return " ".join([*particulars, CAUSES[cause][1]])
+        remarks = _read_allocator(evidence) or [remedy or _NO_FIGURES]
+        return " ".join([*remarks, _ways_to_fit(job), CAUSES[cause][1]])
+    return remedy or CAUSES[cause][1]
 
 
 def _read_allocator(message: str) -> list[str]:
@@ -156,7 +139,7 @@ def _read_allocator(message: str) -> list[str]:
     if allocated is not None and (reserved := mib("SIZE reserved in total")) is not None:
         unused = reserved - allocated
     if wanted is None or total is None or free is None or allocated is None or unused is None:
-        return ["The message has no figures that would show whether fragmentation matters."]
+        return []
     figures = f"{_size(wanted)} was asked for, and {_size(unused)} was reserved but unused"
     if wanted > total:
         remarks = [f"One tensor of {_size(wanted)} is larger than the whole GPU, so fragmentation is not the cause."]

@@ -40,7 +40,7 @@ _METRIC = re.compile(rb"[\w.]+Error: +(?:tensor\()?-?\d+\.\d+(?![\d.]| [A-Za-z]+
 _NOT_FROM_SHELL = re.compile(rb"[A-Za-z]: Killed\n|\n\S+\n\S+\nKilled\n\S+\n")
 _LOW_LEVEL = re.compile(rb"\b(?:INFO|DEBUG|WARNING|(?<!NCCL )WARN|\w*Warning)\b|\[[IW]\d* |^ ?[IW]\d{4} ")
 _RECOVERY = re.compile(
-    rb"(?i)\b(?:retry(?:ing)?|skipp(?:ing|ed)|ignor(?:ing|ed)|falling back|continuing|recover(?:ing|ed)"
+    rb"(?i)\b(?:retry(?:ing|(?! count))|skipp(?:ing|ed)|ignor(?:ing|ed)|falling back|continuing|recover(?:ing|ed)"
     rb"|trying (?:batch|again))\b"
 )
 
@@ -79,6 +79,12 @@ class Line:
         if lead.startswith((b'File "', b"Traceback")) or len(lead) >= 300:  # the line's true start is lost
             lead = lead[next(re.finditer(rb"[\w.]*(?:Error|Exception): |\S*$", lead)).start() :]
         return " ".join((lead + self.rest).decode(errors="replace").split()).removeprefix("| ")
+
+    @property
+    def message(self) -> str:
+        """The match and the lines after it, up to the next traceback, since an error's message may have many."""
+        following = self.text[self.start : self.end + 1000]
+        return following.partition(TRACEBACK)[0].partition(b'File "')[0].decode(errors="replace")
 
     @property
     def match(self) -> str:

@@ -100,7 +100,7 @@ class _Log(Timeline):
             quote = line.match if weight is Weight.CLUE else line.quote
             if signature is _ANY_EXCEPTION and (frame := line.innermost_frame):
                 quote += f"\nat {frame}"
-            first = Sighting(signature.cause, weight, quote, ranks, place, signature.explains, waiting)
+            first = Sighting(signature.cause, weight, quote, ranks, place, signature.explains, waiting, line.message)
             self.signs[key] = Sign(signature, first)
         sign = self.signs[key]
         sign.last, sign.count = offset + line.stop, sign.count + 1

@@ -41,7 +41,7 @@ OBITUARIES: dict[tuple[str, Weight], list[str]] = {
         ": Killed\n",
     ],
     ("shared_memory", Weight.SUSPECT): [f"{_CHILD} -7", "Signal 7 (SIGBUS) received", "Bus error (core dumped)"],
-    ("hardware", Weight.OUTSIDE): ["DUE TO NODE FAILURE"],
+    ("hardware", Weight.OUTSIDE): ["DUE TO NODE FAILURE", "error Node failure on", "Killing JobId=# on failed node"],
     ("preempted", Weight.OUTSIDE): [
         f"{_CANCELLED} DUE TO PREEMPTION",
         f"{_CANCELLED} DUE TO TIME LIMIT",
@@ -51,7 +51,7 @@ OBITUARIES: dict[tuple[str, Weight], list[str]] = {
         "this job is preempted",
         "Handling auto-requeue signal",
         "Received # death signal",
-        "Received Signals.SIGTERM death signal",
+        *(f"Received Signals.{name} death signal" for name in ("SIGTERM", "SIGHUP", "SIGINT")),
         "SignalException Process # got signal",
         "Preempted: rank {ranks} received",
         "Preempted: ranks {ranks} received",

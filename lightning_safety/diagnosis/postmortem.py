@@ -59,9 +59,10 @@ def read_errors(record: Record) -> list[Sighting]:
         ]
     signatures += [found for error in later for found in signatures_in(error) if found.weight is Weight.ROOT]
     place, ranks = (0, record.time), (record.rank,)
-    sightings = [Sighting(found.cause, found.weight, quote, ranks, place, found.explains) for found in signatures]
+    raised = Sighting("exception", Weight.ERROR, quote, ranks, place, message="\n".join(record.errors))
+    sightings = [replace(raised, cause=s.cause, weight=s.weight, explains=s.explains) for s in signatures]
     if all(sighting.weight is Weight.CLUE for sighting in sightings):
-        sightings.append(Sighting("exception", Weight.ERROR, quote, ranks, place))
+        sightings.append(raised)
     return sightings
 
 

@@ -4,24 +4,27 @@ import re
 from collections import defaultdict
 from dataclasses import replace
 
-from lightning_safety.diagnosis.advice import advise
+from lightning_safety.diagnosis.advice import ONLY_A_SUMMARY, advise
+from lightning_safety.diagnosis.remedies import remedy_for
 from lightning_safety.diagnosis.sightings import Finding, Job, Sighting, Weight
 
 MOST_FINDINGS = 10
+_MOST_RELATED = 20
 _COLLECTIVE = re.compile(r"SeqNum=(\d+), OpType=(\w+)(?:, NumelIn=(\d+))?")
 
 
 def rank_findings(sightings: list[Sighting], job: Job) -> list[Finding]:
     """Merge the ranks that say the same, and order the causes."""
-    sightings = _explained(sorted(sightings, key=_precedence))
+    everything = sorted(sightings, key=_precedence)
+    sightings = _explained(everything)
     if all(sighting.weight in (Weight.HANDLED, Weight.OUTLIVED) for sighting in sightings):
         return []
     groups = defaultdict(list)
     for sighting in _first_words(sightings):
         groups[sighting.cause, _gist(sighting)].append(sighting)
-    findings = [_finding(group, job) for group in groups.values()]
     # Among signs that only hint at a death, the later ones follow from the first.
-    return findings[: MOST_FINDINGS if sightings[0].weight <= Weight.DEATH else 1]
+    most = MOST_FINDINGS if sightings[0].weight <= Weight.DEATH else 1
+    return [_finding(group, everything, job) for group in list(groups.values())[:most]]
 
 
 def _precedence(sighting: Sighting) -> tuple:
@@ -68,7 +71,7 @@ def _gist(sighting: Sighting) -> str:
     return message[0] if message and sighting.cause == "exception" else ""
 
 
-def _finding(group: list[Sighting], job: Job) -> Finding:
+def _finding(group: list[Sighting], everything: list[Sighting], job: Job) -> Finding:
     cause, quotes = group[0].cause, [group[0].quote]
     ranks = sorted({rank for sighting in group for rank in sighting.ranks})
     if group[0].waiting:
@@ -76,8 +79,33 @@ def _finding(group: list[Sighting], job: Job) -> Finding:
             cause, quotes = "collective_mismatch", disagreeing
         else:
             ranks = _absent(ranks, job)
-    evidence = "\n".join(quotes)
-    return Finding(cause, ranks, evidence, advise(cause, evidence, job))
+    remedy, source = _remedy(cause, group[0], everything)
+    evidence = "\n".join(quotes if source is group[0] or source.quote in quotes[0] else [*quotes, source.quote])
+    return Finding(cause, ranks, evidence, advise(cause, evidence, remedy, job))
+
+
+def _remedy(cause: str, failure: Sighting, everything: list[Sighting]) -> tuple[str | None, Sighting]:
+    """The remedy, and the sighting whose words gave it.
+
+    Those may be a clue's, or a later error's: libraries wrap a bare ``KeyError`` in one that says what is wrong.
+    """
+    if cause == "exception" and failure.weight is Weight.ECHO:
+        return ONLY_A_SUMMARY, failure
+    related = [other for other in everything if _tells_of(other, failure)][:_MOST_RELATED]
+    # A clue, such as a warning of NCCL's, is more particular than the error that it leads to.
+    texts = [(clue.quote, clue) for clue in related if clue.weight is Weight.CLUE]
+    errors = [failure, *(error for error in related if error.weight is not Weight.CLUE)]
+    texts += [(text, error) for error in errors for text in (error.quote, error.message)]
+    for text, sighting in texts:
+        if remedy := remedy_for(cause, text):
+            return remedy, sighting
+    return remedy_for("exception", failure.quote), failure
+
+
+def _tells_of(other: Sighting, failure: Sighting) -> bool:
+    if other.place[0] != failure.place[0] or other.ranks not in ((), failure.ranks):
+        return False
+    return other.weight is Weight.CLUE or (other.weight is failure.weight and other.place > failure.place)
 
 
 def _disagreeing(timeouts: list[Sighting]) -> list[str]:

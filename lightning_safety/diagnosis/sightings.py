@@ -30,6 +30,7 @@ class Sighting:
     place: tuple[int, float] = (0, 0)  # which source, and how far into it
     explains: tuple[str, ...] = ()  # vaguer causes, which mean this one when both are seen
     waiting: bool = False  # ``ranks`` waited for the rank at fault
+    message: str = ""  # the quote's later lines too, which may tell the remedy
 
 
 @dataclass

@@ -46,6 +46,9 @@ PHRASES: dict[tuple[str, Weight], list[str]] = {
         "Error while creating shared memory segment",
         "failed to extend /dev/shm",
         "No space left on device /dev/shm",
+        "Error while attaching to shared memory segment",
+        "NCCL WARN unlink shared memory",
+        "posix_fallocate failed No space left",
     ],
     ("shared_memory", CLUE): ["_multiprocessing.SemLock"],
     ("disk_full", ROOT): [
@@ -98,6 +101,10 @@ PHRASES: dict[tuple[str, Weight], list[str]] = {
         "Memory access fault by GPU",
     ],
     ("cuda_fault", SUSPECT): ["ncclUnhandledCudaError", "unhandled cuda error"],
+    ("cuda_fault", CLUE): [
+        *(f"transport/{transport}.cc # NCCL WARN" for transport in ("nvls", "p2p", "shm")),
+        "peer access is not supported between",
+    ],
     ("hardware", ROOT): [
         "uncorrectable ECC error",
         "uncorrectable NVLink error",
@@ -116,8 +123,12 @@ PHRASES: dict[tuple[str, Weight], list[str]] = {
         "No route to host",
         "Network is unreachable",
         "socketStartConnect Connect to * failed",
+        "socketPollConnect connect",
         "Gloo connectFullMesh failed",
+        "Unable to find address for",
+        "Unable to find interface for",
     ],
+    ("network", CLUE): ["cannot be retrieved (gai error", "urllib3/util/connection.py"],
     ("network", ECHO): [
         "Connection closed by peer",
         "Connection closed by remote peer",
@@ -183,7 +194,19 @@ PHRASES: dict[tuple[str, Weight], list[str]] = {
         "Default process group has not been initialized",
         "in Lightning, but the number of * does not match",
         "does not match the world size",
+        "in your SLURM bash script, but this variable is not supported",
         "no socket interface found",
+        "EADDRINUSE",
+        "system not yet initialized",
+        "Driver/library version mismatch",
+        "unsupported display driver",
+        "forward compatibility was attempted",
+        "Too many open files",
+        "received # items of ancdata",
+        *(f"Call to ibv_{verb} failed" for verb in ("reg_mr", "reg_mr_iova2", "create_qp", "create_cq")),
+        "can't start new thread",
+        "pthread_create failed",
+        "libgomp Thread creation failed",
     ],
     ("launch_config", OUTSIDE): [
         "clients joined",
@@ -214,11 +237,12 @@ PHRASES: dict[tuple[str, Weight], list[str]] = {
     ("non_finite", SUSPECT): ["loss nan", "loss inf", "grad_norm nan", "grad norm nan"],
     ("killed", SUSPECT): ["KeyboardInterrupt"],
     ("killed", ECHO): ["SIGABRT", "DataLoader worker (pid(s) * exited unexpectedly"],
+    ("exception", ERROR): ["error unrecognized arguments"],
     ("exception", ECHO): ["returned non-zero exit status", "ActorDiedError", "_queue.Empty"],
 }
 
 # A fault on the device surfaces as some later call's CUDA error, and the launcher sees only the signal.
-EXPLAINS = {
+EXPLAINS: dict[tuple[str, Weight] | str, tuple[str, ...]] = {
     ("hardware", ROOT): ("cuda_fault",),
     ("index_out_of_range", ROOT): ("cuda_fault", "gpu_oom"),
     ("non_finite", ROOT): ("cuda_fault",),
@@ -227,10 +251,11 @@ EXPLAINS = {
     ("shared_memory", ROOT): ("disk_full",),
     ("shared_memory", CLUE): ("disk_full",),
     ("collective_mismatch", ROOT): ("gpu_oom",),
+    "Too many open files": ("shared_memory",),
 }
 
 SIGNATURES = [
-    Signature(phrase, *kind, EXPLAINS.get(kind, ()), is_obituary=table is OBITUARIES)
+    Signature(phrase, *kind, EXPLAINS.get(phrase) or EXPLAINS.get(kind, ()), is_obituary=table is OBITUARIES)
     for table in (PHRASES, OBITUARIES)
     for kind, group in table.items()
     for phrase in group

@@ -1,10 +1,11 @@
 """Ends that are hard to stage on real ranks, as the records that they leave."""
 
 import json
+from pathlib import Path
 
 import pytest
 
-from lightning_safety.diagnosis.records import Record
+from lightning_safety.diagnosis.records import Record, read_run
 from lightning_safety.diagnosis.sources import diagnose
 from tests.diagnosis.logs import CLOSED, out_of_memory, summary, timeout
 
@@ -126,7 +127,28 @@ def test_a_torn_record_is_skipped_with_a_remark(run, damage):
     assert "rank0.json" in remarks[0]
 
 
-def test_the_first_version_of_the_format_still_opens(run):
+def test_the_records_that_the_first_release_wrote_still_open():
+    """Two gloo ranks of commit 7d531dd wrote them. Only the folders in their stacks were renamed since."""
+    folder = Path(__file__).with_name("records-version-1")
+    for record in read_run(folder, pytest.fail):
+        stored = json.loads((folder / f"rank{record.rank}.json").read_text(encoding="utf-8"))
+        assert {name: getattr(record, name) for name in stored} == stored
+    (finding,) = diagnose([folder], pytest.fail)
+    assert (finding.cause, finding.ranks) == ("exception", [1])
+    assert finding.evidence.splitlines() == [
+        "[rank1]: KeyError: 'labels'",
+        "rank 1 was at step 3, in the training step",
+        "at /job/train.py:11 in training_step",
+    ]
+
+
+def test_a_records_later_error_may_give_the_remedy(run):
+    write(run, {"errors": ["KeyError: 'qwen9'", "ValueError: Transformers does not recognize this architecture."]})
+    (finding,) = diagnose([run], pytest.fail)
+    assert "pip install -U transformers" in finding.advice
+
+
+def test_a_record_with_only_some_keys_or_with_later_ones_opens(run):
     (run / "rank0.json").write_text(
         '{"version": 1, "rank": 0, "world_size": 1, "host": "gpu7", "pid": 811, "process_started": 0, "step": 12,'
         '"phase": "backward", "errors": ["KeyError: 1"], "stack": ["train.py:3 in main"], "added_later": null}'

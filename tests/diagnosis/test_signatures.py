@@ -6,7 +6,7 @@ from lightning_safety.diagnosis.advice import CAUSES
 from lightning_safety.diagnosis.signatures import SIGNATURES, signatures_in
 from tests.diagnosis.logs import findings, steps
 
-SECTIONS = Path(__file__).with_name("samples.txt").read_text().split("\n== ")[1:]
+SECTIONS = Path(__file__).with_name("samples.txt").read_text(encoding="utf-8").split("\n== ")[1:]
 SAMPLES = [
     (cause, line.replace("\\n", "\n"))
     for cause, *lines in (section.splitlines() for section in SECTIONS)
