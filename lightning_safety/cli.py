@@ -1,6 +1,9 @@
 """The command line. Each command imports its work when it runs, so that none waits for another's libraries."""
 
+import io
+import reprlib
 import sys
+import textwrap
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -8,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from lightning_safety.diagnosis.rendering import as_json, as_text, printable
+from lightning_safety.preflight import limits
 
 if TYPE_CHECKING:
     from lightning_safety.parallel.options import Options
@@ -17,6 +21,8 @@ PROGRAM = "lightning-safety"
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command, and return its status: 0, 1 for that command's "no", or 2 for a wrong call or bad input."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # as on standard error: spell out what the locale cannot encode
+        sys.stdout.reconfigure(errors="backslashreplace")
     parser = _OneLineParser(prog=PROGRAM, description="Tools for before and after a fine-tuning run.")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name, (summary, declare) in COMMANDS.items():
@@ -59,15 +65,15 @@ def _complain(reason: object, status: int) -> int:
 
 class _OneLineParser(ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        sys.exit(_complain(f"{message}. See '{self.prog} --help'.", status=2))
+        sys.exit(_complain(f"{textwrap.shorten(message, 200)}. See '{self.prog} --help'.", status=2))
 
 
 def _declare_model_and_layout(parser: ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a hub name, or a folder with a config.json")
     parser.add_argument("--trust-remote-code", action="store_true", help="run the code that the model brings")
     layout = parser.add_argument_group("layout")
-    layout.add_argument("--tp-size", type=_count, default=1, metavar="N", help="tensor_parallel_size")
-    layout.add_argument("--cp-size", type=_count, default=1, metavar="N", help="context_parallel_size")
+    layout.add_argument("--tp-size", type=_ranks, default=1, metavar="N", help="tensor_parallel_size")
+    layout.add_argument("--cp-size", type=_ranks, default=1, metavar="N", help="context_parallel_size")
     layout.add_argument("--sequence-parallel", action="store_true", help="sequence_parallel=True")
     layout.add_argument("--enable-grad-ckpt", action="store_true", help="activation_checkpointing=True")
     layout.add_argument("--cpu-offload", action="store_true", help="cpu_offload=True")
@@ -88,10 +94,19 @@ def _layout(arguments: Namespace, precision: str = "32-true") -> "Options":
     )
 
 
-def _count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise ArgumentTypeError(f"{text!r} is not a whole number from 1 up")
-    return int(text)
+def _count(most: int, unit: str) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        with suppress(ValueError):
+            if 1 <= int(text) <= most:
+                return int(text)
+        raise ArgumentTypeError(f"{reprlib.repr(text)} is not a whole number from 1 up to {most:,}{unit}")
+
+    return parse
+
+
+_ranks = _count(limits.MOST_DEVICES, " devices")
+_rows = _count(limits.MOST_ROWS, "")
+_tokens = _count(limits.LONGEST_ROW, " tokens")
 
 
 def _declare_export(parser: ArgumentParser) -> None:
@@ -117,6 +132,7 @@ def _declare_check(parser: ArgumentParser) -> None:
 
 
 def _check(arguments: Namespace) -> int:
+    limits.read_local_config(arguments.model)  # a refusal need not wait for torch
     from lightning_safety.preflight.check import NotProved, check
 
     try:
@@ -128,12 +144,12 @@ def _check(arguments: Namespace) -> int:
 
 def _declare_plan(parser: ArgumentParser) -> None:
     job = parser.add_argument_group("job")
-    job.add_argument("--devices", type=_count, required=True, metavar="N", help="GPUs in the whole job")
+    job.add_argument("--devices", type=_ranks, required=True, metavar="N", help="GPUs in the whole job")
     job.add_argument("--gpu-memory", type=_amount, required=True, metavar="GIB", help="of each GPU")
-    job.add_argument("--micro-batch-size", type=_count, required=True, metavar="B", help="rows in one forward pass")
-    job.add_argument("--seq-length", type=_count, required=True, metavar="S", help="tokens in a row")
-    job.add_argument("--devices-per-node", type=_count, default=8, metavar="N", help="by default 8")
-    job.add_argument("--accumulate-grad-batches", type=_count, default=1, metavar="N", help="as in the Trainer")
+    job.add_argument("--micro-batch-size", type=_rows, required=True, metavar="B", help="rows in one forward pass")
+    job.add_argument("--seq-length", type=_tokens, required=True, metavar="S", help="tokens in a row")
+    job.add_argument("--devices-per-node", type=_ranks, default=8, metavar="N", help="by default 8")
+    job.add_argument("--accumulate-grad-batches", type=_rows, default=1, metavar="N", help="as in the Trainer")
     job.add_argument("--precision", default="bf16-mixed", help="as in the Trainer; by default bf16-mixed")
     job.add_argument("--optimizer", choices=["adamw", "adamw-fused", "sgd"], default="adamw", help="by default adamw")
     _declare_model_and_layout(parser)
@@ -142,6 +158,7 @@ def _declare_plan(parser: ArgumentParser) -> None:
 
 
 def _plan(arguments: Namespace) -> int:
+    limits.read_local_config(arguments.model)  # a refusal need not wait for torch
     from lightning_safety.preflight.memory.job import GIB, OPTIMIZERS, Job
     from lightning_safety.preflight.memory.report import plan
 
@@ -162,9 +179,9 @@ def _plan(arguments: Namespace) -> int:
 
 def _amount(text: str) -> float:
     with suppress(ValueError):
-        if 0 < float(text) < 1e9:
+        if 0 < float(text) <= limits.MOST_GIB:
             return float(text)
-    raise ArgumentTypeError(f"{text!r} is not a number of GiB above 0")
+    raise ArgumentTypeError(f"{reprlib.repr(text)} is not a number of GiB above 0, up to {limits.MOST_GIB:,}")
 
 
 # Each command has a summary, and a function that declares its arguments and sets ``run`` to what returns its status.

@@ -9,14 +9,16 @@ import pytest
 
 from lightning_safety.cli import main
 from lightning_safety.diagnosis import sources
+from lightning_safety.diagnosis.records import Record
 from tests.diagnosis.logs import CLOSED, out_of_memory, steps, traceback
 
 ROOT = Path(__file__).parents[1]
+PLAN = ["plan", "--devices=2", "--gpu-memory=80", "--micro-batch-size=1", "--seq-length=32"]
 FAILED = steps(1, 4) + traceback(CLOSED, 0) + traceback(out_of_memory(), 1)
 
 
-def python(*arguments, log=""):
-    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+def python(*arguments, log="", **variables):
+    environment = os.environ | {"PYTHONPATH": str(ROOT)} | variables
     return subprocess.run([sys.executable, *arguments], input=log, capture_output=True, text=True, env=environment)
 
 
@@ -62,6 +64,38 @@ def test_a_wrong_call_gets_status_2_and_one_line(arguments):
     done = python("-m", "lightning_safety", *arguments)
     assert (done.returncode, done.stdout) == (2, "")
     assert done.stderr.removesuffix("\n").isprintable()
+
+
+def test_accents_in_logs_records_and_names_are_spelled_out_in_an_ascii_locale(tmp_path):
+    folder = tmp_path / os.fsdecode("données".encode())
+    folder.mkdir()
+    (folder / "job.log").write_text(traceback("KeyError: 'café'", 0), encoding="utf-8")
+    Record(1, 2, "gpu7", 811, 0.0, errors=["ValueError: 数 \udce9"]).write(folder)
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0", "PYTHONIOENCODING": ""}
+    done = python("-m", "lightning_safety", "diagnose", folder, **ascii_only)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert all(words in done.stdout for words in (r"'caf\xe9'", r"\u6570 \udce9"))
+    done = python("-m", "lightning_safety", "diagnose", folder / "absent", **ascii_only)
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "layers", "cause"),
+    [
+        (["check"], 10**9, "layers from 1 up to 1,024"),
+        (["check", "--tp-size", "9" * 5000], 2, "up to 16,384 devices"),
+        (PLAN, 10**9, "layers from 1 up to 1,024"),
+        ([*PLAN, f"--micro-batch-size={10**30}"], 2, "up to 1,048,576"),
+        ([*PLAN, "--gpu-memory=1e300"], 2, "up to 1,000,000"),
+    ],
+)
+def test_an_absurd_size_is_refused_in_one_short_line_before_torch_is_imported(arguments, layers, cause, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", "num_hidden_layers": layers}))
+    done = python("-X", "importtime", "-m", "lightning_safety", *arguments, tmp_path)
+    *imports, line = done.stderr.splitlines()
+    assert not {entry.rpartition("|")[2].strip() for entry in imports} & {"torch", "transformers"}
+    assert all(entry.startswith("import time:") for entry in imports)
+    assert (done.returncode, cause in line, len(line.replace(str(tmp_path), "")) < 200) == (2, True, True)
 
 
 def test_a_healthy_log_gets_status_1(tmp_path, capsys):

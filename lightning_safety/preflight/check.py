@@ -86,7 +86,8 @@ def _launch(model: nn.Module, options: Options) -> list[str]:
 def _rank(rank: int, size: int, rendezvous: Path, model: nn.Module, options: Options, sender: Connection) -> None:
     torch.set_num_threads(1)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    dist.init_process_group("gloo", rendezvous.as_uri(), _TIMEOUT, size, rank)
+    store = dist.FileStore(os.fsencode(rendezvous), size)  # type: ignore[arg-type]  # a URL would garble an accent
+    dist.init_process_group("gloo", timeout=_TIMEOUT, world_size=size, rank=rank, store=store)
     try:
         verdicts = verify(model, build_mesh(options.topology(rank, size), torch.device("cpu"), _TIMEOUT), options)
     except ValueError as refusal:

@@ -1,6 +1,10 @@
 """From the MODEL of the command line, a hub name or a folder, to its config and its architecture. No weights."""
 
+import json
 import logging
+import reprlib
+import tempfile
+import textwrap
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,10 +13,11 @@ from typing import Any
 
 import transformers
 from transformers import AutoConfig, PretrainedConfig, PreTrainedModel
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
+from transformers.utils import cached_file
 
-from lightning_safety.compat.transformers_config_file import allowing_byte_order_mark
+from lightning_safety.preflight.limits import read_config, read_local_config
 
-_SIZES = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 _HEADS = {
     "CausalLM": transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
     "ImageTextToText": transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
@@ -23,20 +28,21 @@ _HEADS = {
 
 def load_config(model: str, trust_remote_code: bool = False) -> PretrainedConfig:
     """Whatever is wrong with the model or its config raises a ``ValueError`` that says so in one line."""
-    path = Path(model)
-    if path.is_dir() and not (path / "config.json").is_file():
-        raise ValueError(f"The folder {model} has no config.json. Give the folder that save_pretrained wrote.")
-    with allowing_byte_order_mark():
-        try:
-            settings, _ = PretrainedConfig.get_config_dict(model)
-        except Exception as error:  # the hub client, the JSON parser and transformers each raise their own kinds
-            problem = "has a malformed config" if path.exists() else "is no folder, and no model that the hub serves"
-            raise ValueError(f"{model} {problem}: {_reason(error)}") from error
-        _check_settings(model, settings, trust_remote_code)
-        try:
-            config = AutoConfig.from_pretrained(model, trust_remote_code=trust_remote_code)
-        except Exception as error:
-            raise ValueError(f"{model} has a malformed config: {_reason(error)}") from error
+    settings = read_local_config(model)
+    if settings is None:
+        settings = read_config(_download_config(model), model)
+    remote = _remote_class(model, settings, trust_remote_code)
+    try:
+        # transformers gets the settings that were checked, in a clean file: it cannot read every one that we can.
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "config.json").write_text(json.dumps(settings), encoding="utf-8")
+            if remote:
+                config = get_class_from_dynamic_module(remote, model).from_pretrained(folder)
+            else:
+                config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # each config class raises its own kinds
+        raise ValueError(f"{model} has a malformed config: {_reason(error)}") from error
+    config.name_or_path = model  # where the model's own code is looked for
     return config
 
 
@@ -70,25 +76,27 @@ def quietly() -> Iterator[None]:
         logging.disable(logging.NOTSET)
 
 
-def _check_settings(model: str, settings: Any, trust_remote_code: bool) -> None:
-    if not isinstance(settings, dict):
-        raise ValueError(f"{model} has a malformed config: it is no JSON object.")
-    for name in _SIZES:
-        size = settings.get(name)
-        if not isinstance(size, list | None) and (type(size) is not int or size < 1):
-            raise ValueError(f"{model} has a malformed config: {name} is {size!r}, not a whole number from 1 up.")
-    heads, shared = settings.get("num_attention_heads"), settings.get("num_key_value_heads")
-    if isinstance(heads, int) and isinstance(shared, int) and heads % shared:
-        raise ValueError(f"{model} has a malformed config: {shared} key/value heads do not divide {heads} heads.")
-    kind, remote = settings.get("model_type"), "AutoConfig" in str(settings.get("auto_map"))
-    if (isinstance(kind, str) and kind in transformers.CONFIG_MAPPING) or (remote and trust_remote_code):
-        return
+def _download_config(model: str) -> Path:
+    try:
+        return Path(cached_file(model, "config.json") or "")
+    except Exception as error:  # the hub's client and transformers each raise their own kinds
+        raise ValueError(f"{model} is no folder, and no model that the hub serves: {_reason(error)}") from error
+
+
+def _remote_class(model: str, settings: dict[str, Any], trust_remote_code: bool) -> str | None:
+    """The name of the model's own config class, or None if one in transformers is to be used."""
+    kind, remote = settings.get("model_type"), (settings.get("auto_map") or {}).get("AutoConfig")
+    if remote and trust_remote_code:
+        return remote
+    if isinstance(kind, str) and kind in transformers.CONFIG_MAPPING:
+        return None
     if remote:
         raise ValueError(f"{model} brings its own code. Read it, and pass --trust-remote-code to have it run.")
     if kind is None:
         raise ValueError(f"{model} has a malformed config: it names no model_type.")
-    raise ValueError(f"{model} has the model_type {kind!r}, unknown to transformers {transformers.__version__}.")
+    version = transformers.__version__
+    raise ValueError(f"{model} has the model_type {reprlib.repr(kind)}, unknown to transformers {version}.")
 
 
 def _reason(error: Exception) -> str:
-    return " ".join(str(error).split("\n\n")[0].split()) or type(error).__name__
+    return textwrap.shorten(str(error).split("\n\n")[0], 200) or type(error).__name__

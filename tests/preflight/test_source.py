@@ -25,6 +25,11 @@ def test_a_config_with_a_byte_order_mark_and_crlf_reads_like_a_clean_one(tmp_pat
     assert load_config(str(tmp_path)).to_dict() == clean.to_dict()
 
 
+def test_an_infinite_setting_reads_as_transformers_reads_it(tmp_path):
+    AutoConfig.for_model("mamba2").save_pretrained(tmp_path)
+    assert load_config(str(tmp_path)).to_dict() == AutoConfig.from_pretrained(tmp_path).to_dict()
+
+
 @pytest.mark.parametrize(
     ("content", "cause"),
     [

@@ -6,8 +6,6 @@ from typing import NamedTuple
 from lightning_safety.parallel.options import Options
 
 GIB = 2**30
-LONGEST_ROW = 2**22
-MOST_DEVICES = 2**14
 
 
 class Optimizer(NamedTuple):
@@ -37,11 +35,6 @@ class Job:
     devices_per_node: int = 8
 
     def __post_init__(self) -> None:
-        if self.length > LONGEST_ROW or self.devices > MOST_DEVICES:
-            raise ValueError(
-                f"Memory is predicted for rows of up to {LONGEST_ROW:,} tokens on up to {MOST_DEVICES:,} devices, not "
-                f"for {self.length:,} tokens on {self.devices:,}."
-            )
         self.options.topology(0, self.devices)
 
     @property
