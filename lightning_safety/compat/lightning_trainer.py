@@ -9,9 +9,10 @@ from lightning.fabric.utilities.distributed import (
 from lightning.fabric.utilities.distributed import _init_dist_connection as connect
 from lightning.fabric.utilities.distributed import _sync_ddp_if_available as all_reduce
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.plugins.precision import Precision
+from lightning.pytorch.plugins import LayerSync, Precision
 from lightning.pytorch.strategies import ParallelStrategy
 from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher
+from torch.nn.modules.batchnorm import _BatchNorm
 
 __all__ = ["all_reduce", "connect", "default_backend"]
 
@@ -28,10 +29,10 @@ class LaunchingStrategy(ParallelStrategy):
         if not self.cluster_environment.creates_processes_externally and devices * self.num_nodes > 1:
             self._launcher = _SubprocessScriptLauncher(self.cluster_environment, devices, self.num_nodes)
 
-    def synchronise_batch_norm(self, module: LightningModule) -> None:
-        """Honour ``Trainer(sync_batchnorm=True)``."""
-        if self._layer_sync is not None:
-            self._layer_sync.apply(module)
+    @property
+    def layer_sync(self) -> LayerSync | None:
+        """The plugin that was given, or that ``Trainer(sync_batchnorm=True)`` stands for."""
+        return self._layer_sync
 
     def announce_device(self, module: LightningModule) -> None:
         """Set ``module.device``, as ``module.to`` would, but leave offloaded shards on the host."""
@@ -41,6 +42,20 @@ class LaunchingStrategy(ParallelStrategy):
 def before_optimizer_step(plugin: Precision, module: LightningModule, optimizer: Any) -> None:
     """Run the ``on_before_optimizer_step`` hooks, and then the module's gradient clipping."""
     plugin._after_closure(module, optimizer)
+
+
+def given_checkpoint_io(trainer: Trainer) -> Any:
+    """The one among the Trainer's plugins. The strategy's own attribute is also written to by NeMo's callbacks."""
+    return trainer._accelerator_connector.checkpoint_io
+
+
+def is_batch_norm(module: object) -> bool:
+    return isinstance(module, _BatchNorm)
+
+
+def training_loaders(trainer: Trainer) -> list[Any]:
+    loaders = trainer.fit_loop._combined_loader
+    return [] if loaders is None else loaders.flattened
 
 
 def avoid_inference_mode(trainer: Trainer) -> None:

@@ -2,9 +2,12 @@
 
 from collections.abc import Sequence
 from datetime import timedelta
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+
+T = TypeVar("T")
 
 
 class Channel:
@@ -27,6 +30,13 @@ class Channel:
         everyone = mine.new_empty(self.size, len(values))
         dist.all_gather(list(everyone), mine, group=self.group)
         return everyone.tolist()
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, by rank. It is pickled and takes two messages, so this is not for every step."""
+        values: list[Any] = [value] * self.size
+        if self.group is not None:
+            dist.all_gather_object(values, value, group=self.group)
+        return values
 
     def any(self, flags: Sequence[bool]) -> list[bool]:
         """For each flag, whether any rank has set it."""

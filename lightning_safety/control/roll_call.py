@@ -27,10 +27,22 @@ class Place(IntEnum):
     PREDICTION = 4
     CALL = 5
     FORWARD = 6
+    OPTIMIZER = 7
+    BATCH_END = 8
+    EPOCH_END = 9
+    MONITOR = 10
+    LOOP = 11
 
     def __str__(self) -> str:
-        inside = {self.CALL: "a call of the model outside a step", self.FORWARD: "the middle of a step"}
-        return inside.get(self, self.name.lower())
+        return {
+            self.CALL: "a call of the model outside a step",
+            self.FORWARD: "the middle of a step",
+            self.OPTIMIZER: "an optimizer's step",
+            self.BATCH_END: "the end of a batch",
+            self.EPOCH_END: "the syncing of an epoch's logged values",
+            self.MONITOR: "a learning rate scheduler or a callback that follows a metric",
+            self.LOOP: "the start or end of a loop",
+        }.get(self, self.name.lower())
 
 
 class Report(NamedTuple):
@@ -42,6 +54,9 @@ class Report(NamedTuple):
     checksum: int = 0
     seed: int = 0
     wish: int = 0
+    stopping: int = 0
+    logged: int = 0  # a checksum of the keys that wait to be synced
+    settings: int = 0  # a checksum of numbers that all ranks are about to act on
 
 
 class RanksOutOfStep(RuntimeError):
@@ -55,7 +70,7 @@ def roll_call(mesh: Mesh, report: Report, when: str = "") -> list[Report]:
         found = " and ".join(f"{name_ranks(ranks)} at {Place(place)}" for place, ranks in places.items())
         raise RanksOutOfStep(
             f"The ranks are out of step{when}: {found}. The weights are sharded, so every rank must run the same "
-            "loops, and make every call of the model that happens outside a step."
+            "loops, step the same optimizers and schedulers, and make every call of the model outside a step."
         )
     if len(ended := _ranks_by(report.out_of_batches for report in reports)) > 1:
         raise RanksOutOfStep(

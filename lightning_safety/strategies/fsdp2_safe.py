@@ -1,5 +1,6 @@
 """The strategy."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -20,7 +21,7 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_safety.compat.lightning_cli import cli_optimizer_follows
-from lightning_safety.compat.lightning_trainer import avoid_inference_mode
+from lightning_safety.compat.lightning_trainer import avoid_inference_mode, training_loaders
 from lightning_safety.compat.nemo_trainer import is_automodel, undo_peft_takeover
 from lightning_safety.parallel.loss import try_losses
 from lightning_safety.parallel.options import Options
@@ -33,7 +34,15 @@ from lightning_safety.strategies.preparation import (
     wake_trained_models,
 )
 from lightning_safety.strategies.remedies import refuse_adafactor
+from lightning_safety.strategies.repeated_batches import RepeatedBatches
 from lightning_safety.strategies.steps import Steps
+from lightning_safety.strategies.sync_checks import SyncChecks
+from lightning_safety.strategies.trainer_arguments import (
+    asks_for_background_saves,
+    check_callbacks,
+    sharded_precision,
+    sync_layers,
+)
 
 
 class FSDP2SafeStrategy(CheckpointingStrategy):
@@ -62,6 +71,7 @@ class FSDP2SafeStrategy(CheckpointingStrategy):
     """
 
     strategy_name = "fsdp2_safe"
+    _sync_checks: SyncChecks | None = None
 
     def __init__(
         self,
@@ -83,6 +93,9 @@ class FSDP2SafeStrategy(CheckpointingStrategy):
         timeout: float | timedelta | None = default_pg_timeout,
         process_group_backend: str | None = None,
     ) -> None:
+        for name, switch in {"verify": verify, "async_checkpoint": async_checkpoint}.items():
+            if not isinstance(switch, bool):
+                raise ValueError(f"{name} must be True or False, not {switch!r}.")
         if loss_weighting not in ("token", "batch"):
             raise ValueError(f"loss_weighting must be 'token' or 'batch', not {loss_weighting!r}.")
         options = Options(
@@ -108,7 +121,15 @@ class FSDP2SafeStrategy(CheckpointingStrategy):
 
     @precision_plugin.setter
     def precision_plugin(self, chosen: Precision | None) -> None:
-        self._sharded_precision = ShardedPrecision(chosen or Precision())
+        self._sharded_precision = sharded_precision(chosen or Precision())
+
+    @override
+    def setup_environment(self) -> None:
+        trainer = self._module.trainer
+        self._async_checkpoint |= asks_for_background_saves(trainer)
+        if trainer.state.fn == TrainerFn.FITTING:
+            check_callbacks(trainer)
+        super().setup_environment()
 
     @override
     @contextmanager
@@ -129,8 +150,10 @@ class FSDP2SafeStrategy(CheckpointingStrategy):
             self._meet_automodel()
 
         lines = []
-        if (prepared := earlier_preparation(module, self._mesh, options)) is None:
-            self.synchronise_batch_norm(module)
+        prepared = earlier_preparation(module, self._mesh, options)
+        trains_on_cpus = trainer.training and self.root_device.type == "cpu" and self.world_size > 1
+        sync_layers(module, self.layer_sync, prepared is not None, trains_on_cpus)
+        if prepared is None:
             with cli_optimizer_follows(module), self._weights_to_follow(module):
                 prepared = prepare(module, self._mesh, options, self._verify)
             if options.fused_loss:
@@ -141,6 +164,9 @@ class FSDP2SafeStrategy(CheckpointingStrategy):
         self.precision_plugin.attach(module, prepared.session)
         by_token = self._loss_weighting == "token"
         self._steps = Steps(trainer, prepared.session, prepared.labels, self.precision_plugin.window, by_token)
+        self._repeated_batches = RepeatedBatches(self._mesh)
+        if self._mesh.channel.group is not None:
+            self._sync_checks = SyncChecks(trainer, self._mesh, self._wait_for_blocks)
 
         if trainer.state.fn == TrainerFn.FITTING:
             self.setup_optimizers(trainer)
@@ -153,7 +179,12 @@ class FSDP2SafeStrategy(CheckpointingStrategy):
     def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
         if self._steps.new_epoch():  # only now have the hooks at its start made their metrics
             self._count_metrics_once()
-        return self._steps.receive(batch, partial(super().batch_to_device, batch, device, dataloader_idx))
+        trainer = self._module.trainer
+        checksum = self._repeated_batches.checksum(batch) if trainer.training else None
+        batch = self._steps.receive(batch, partial(super().batch_to_device, batch, device, dataloader_idx))
+        if checksum is not None:
+            self._repeated_batches.compare(checksum, training_loaders(trainer))
+        return batch
 
     @override
     def training_step(self, *args: Any, **kwargs: Any) -> STEP_OUTPUT:
@@ -196,13 +227,18 @@ class FSDP2SafeStrategy(CheckpointingStrategy):
         """Leave the shards where they are, for the next run."""
         assert self.cluster_environment is not None
         assert self.accelerator is not None
+        if self._sync_checks is not None:
+            self._sync_checks.close()
         self._end_run()
         self.cluster_environment.teardown()
         self.accelerator.teardown()
 
 
 def _as_timedelta(timeout: float | timedelta | None) -> timedelta:
-    duration = timedelta(seconds=timeout) if type(timeout) in (int, float) else timeout or default_pg_timeout  # type: ignore[arg-type]
+    if timeout is None:
+        return default_pg_timeout
+    is_seconds = isinstance(timeout, int | float) and not isinstance(timeout, bool) and 0 < timeout < math.inf
+    duration = timedelta(seconds=timeout) if is_seconds else timeout  # type: ignore[arg-type]
     if not isinstance(duration, timedelta) or duration <= timedelta(0):
         raise ValueError(f"timeout must be a positive number of seconds or a timedelta, not {timeout!r}.")
     return duration

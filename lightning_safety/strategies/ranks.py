@@ -19,6 +19,7 @@ from lightning_safety.control.mesh import Mesh, build_mesh
 from lightning_safety.control.topology import Topology
 from lightning_safety.parallel.options import Options
 from lightning_safety.parallel.session import Session
+from lightning_safety.strategies.trainer_arguments import check_hardware
 
 T = TypeVar("T")
 
@@ -57,10 +58,11 @@ class MeshStrategy(lightning_trainer.LaunchingStrategy):
 
     @override
     def setup_environment(self) -> None:
-        super().setup_environment()
         assert self.cluster_environment is not None
-        reset_seed()
         self.set_world_ranks()
+        check_hardware(self, self.num_nodes)
+        super().setup_environment()
+        reset_seed()
         topology = self._topology
         backend = self._backend or lightning_trainer.default_backend(self.root_device)
         lightning_trainer.connect(self.cluster_environment, backend, timeout=self._timeout)

@@ -1,6 +1,7 @@
 """What cannot be exact raises a ValueError on every rank, before the first step."""
 
 import os
+from datetime import timedelta
 from functools import partial
 
 import pytest
@@ -75,6 +76,10 @@ def test_each_refusal_names_its_cause_on_every_rank():
         {"loss_weighting": "sample"},
         {"wrap": [3]},
         {"timeout": 0},
+        {"timeout": timedelta(0)},
+        {"timeout": False},
+        {"timeout": float("nan")},
+        {"async_checkpoint": "no"},
         {"timeout": "long"},
     ],
     ids=str,
