@@ -59,7 +59,8 @@ def from_pretrained(name_or_folder: str | os.PathLike, *, auto_class: Any = None
         with torch.device("cpu"):
             return _outline_model(name, files, auto_class, saved.architectures, dtype, options).train()
     if _streaming.get():
-        log.warning(f"{name} has no plain safetensors files, so every rank loads the whole model before it is sharded.")
+        reason = "is loaded with a quantization_config" if is_quantized else "has no safetensors files"
+        log.warning(f"{name} {reason}, so every rank loads the whole model before it is sharded.")
     model, report = auto_class.from_pretrained(
         name, output_loading_info=True, **{hf.dtype_argument(): dtype}, **options
     )
@@ -134,7 +135,7 @@ def _outline_model(
             ) from None
         raise
     sources = hf.sources_by_name(model, stored, key_mapping)
-    _attach(name, model, saved_as, sources, hf.kept_in_float32(model, dtype), may_differ)
+    _attach(name, model, saved_as, sources, hf.float32_names(model, model.state_dict(), dtype), may_differ)
     if model.can_generate():
         with suppress(OSError):  # without the file, the model keeps what it made of its config
             model.generation_config = GenerationConfig.from_pretrained(name, **hub)
@@ -177,6 +178,8 @@ def _attach(
 ) -> None:
     """Turn the parameters that the files hold into stored ones, initialise the others, and load the buffers."""
     tensors = model.state_dict(keep_vars=True)
+    for tensor in filter(torch.is_floating_point, map(tensors.__getitem__, in_float32)):
+        tensor.data = tensor.data.float()
     reshaped = [key for key in tensors if key in sources and sources[key][0].shape != tensors[key].shape]
     if reshaped and not may_differ:
         raise ValueError(
@@ -196,8 +199,6 @@ def _attach(
     for group in groups:
         old, read = tensors[group[0]], next((reads[key] for key in group if key in reads), None)
         if read is not None and isinstance(old, nn.Parameter):
-            if any(re.search(pattern, group[0]) for pattern in in_float32):
-                old = old.float()
             _assign(model, group, StoredParameter.like(old, partial(_cast, read, old.dtype)))
         elif read is not None:
             old.copy_(read())

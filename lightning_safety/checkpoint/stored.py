@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 
 from lightning_safety.checkpoint.load import some
 from lightning_safety.checkpoint.shards import fill
@@ -118,7 +119,10 @@ def set_aside(module: nn.Module) -> dict[str, Read]:
 
 def stream_in(module: nn.Module, reads: Mapping[str, Read], device: torch.device) -> None:
     """Give each of the now sharded parameters memory on ``device``, and this rank's part of its values."""
+    # Nothing brings a weight that is not sharded from the host, so it lives where the model computes.
+    computing = next((p.device_mesh.device_type for p in module.parameters() if isinstance(p, DTensor)), device)
     for name, read in reads.items():
         parameter = module.get_parameter(name)
-        shard = fill(torch.empty_like(parameter.detach(), device=device), read())
+        home = device if isinstance(parameter, DTensor) else computing
+        shard = fill(torch.empty_like(parameter.detach(), device=home), read())
         torch.utils.swap_tensors(parameter, nn.Parameter(shard, parameter.requires_grad))

@@ -4,7 +4,8 @@ Version 4 renames keys. Version 5 also fuses, splits and transposes tensors.
 """
 
 import copy
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -16,6 +17,7 @@ Read = Callable[[], torch.Tensor]
 Source = tuple[torch.Tensor, Read]  # a meta tensor of the right shape and type, and how to get its values
 # Arguments of from_pretrained that mean nothing to a model that is built from its config.
 LOADER_OPTIONS = ("low_cpu_mem_usage", "name_or_path", "use_safetensors", "weights_only", "_commit_hash", "_from_auto")
+_PEFT_WRAPPERS = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?=\.)")
 
 
 def converts_weights() -> bool:
@@ -101,6 +103,15 @@ def kept_in_float32(model: Any, dtype: torch.dtype) -> list[str]:
     if dtype == torch.float16:
         return [*always, *(model._keep_in_fp32_modules or [])]
     return list(always) if dtype == torch.bfloat16 else []
+
+
+def float32_names(model: Any, names: Iterable[str], dtype: torch.dtype) -> list[str]:
+    """Those of the model's tensors that are not loaded in ``dtype``, with whatever PEFT has put around them."""
+    if not (patterns := kept_in_float32(model, dtype)):
+        return []
+    either = "|".join(pattern.replace("*", ".*") for pattern in patterns)
+    rule = re.compile(either if converts_weights() else rf"(^|\.)({either})($|\.)")
+    return [name for name in names if rule.search(_PEFT_WRAPPERS.sub("", name))]
 
 
 def may_be_missing(model: Any) -> list[str]:

@@ -8,6 +8,7 @@ from torch import nn
 from lightning_safety.control.topology import Topology
 from lightning_safety.parallel.branches import whole_branches
 from lightning_safety.parallel.context import check_attention
+from lightning_safety.parallel.float32 import float32_weights
 from lightning_safety.parallel.options import Options
 from lightning_safety.parallel.plan import check_divisible, check_overrides, resolve_plan
 from lightning_safety.parallel.recompute import model_asks
@@ -30,6 +31,8 @@ def lay_out(
     """Split every stack that can be. A trained Hugging Face model must be; a frozen one, or a plain module, may not."""
     if options.tensor_parallel_size > 1:
         check_overrides(options.tensor_parallel_plan, stacks)
+    for model in {stack.model for stack in stacks} - {None}:
+        shared = shared | float32_weights(model, options.compute_dtype)
     splits, refusals = {}, []
     for stack in stacks:
         try:
@@ -85,6 +88,8 @@ def describe(module: nn.Module, splits: dict[Stack, Split], topology: Topology, 
         f"precision: {options.precision}; {trained:,} of {total:,} weights trained, kept in {kept}"
         f"{' on the host' * options.cpu_offload} and used in {used}"
     )
+    if count := sum(parameter.numel() for parameter in float32_weights(module, options.compute_dtype)):
+        lines[-1] += f", but for {count:,} that transformers keeps in float32, which every rank holds whole"
     return lines
 
 

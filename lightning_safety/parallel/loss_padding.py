@@ -9,12 +9,12 @@ from typing import Any
 from torch import Tensor
 
 from lightning_safety.compat.transformers_attention import uses_attention_interface
+from lightning_safety.measure.tokens import IGNORED_LABEL
 
-# Any other argument might return what the padding computed, or let tokens see ahead.
-_HARMLESS = {"input_ids", "inputs_embeds", "attention_mask", "position_ids", "labels", "use_cache", "return_dict"}
+# Any other argument might return what the padding computed, let tokens see ahead, or pass padding off as a document.
+_HARMLESS = {"input_ids", "inputs_embeds", "attention_mask", "labels", "use_cache", "return_dict"}
 _HARMLESS |= {"num_items_in_batch", "skip_logits"}
 _REVEALING = ("output_hidden_states", "output_attentions", "output_router_logits", "is_encoder_decoder")
-_IGNORED = -100
 
 
 def is_causal(model: Any) -> bool:
@@ -34,4 +34,4 @@ def is_needless(mask: Any, given: dict[str, Any], config: Any) -> bool:
         return False
     real = mask == 1
     leading = real.cumprod(1).bool()
-    return bool((leading | ((mask == 0) & (labels == _IGNORED))).all())
+    return bool((leading | ((mask == 0) & (labels == IGNORED_LABEL))).all())

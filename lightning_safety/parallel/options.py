@@ -67,13 +67,17 @@ class Options:
         return PRECISIONS[self.precision][1]
 
     @property
+    def is_mixed(self) -> bool:
+        return self.master_dtype != self.compute_dtype
+
+    @property
     def splits_sequence(self) -> bool:
         return self.sequence_parallel or self.context_parallel_size > 1
 
     def autocast(self, device: torch.device) -> torch.autocast:
-        """Lets fp32 inputs and buffers meet the half-precision weights."""
-        half = self.compute_dtype.itemsize == 2
-        return torch.autocast(device.type, self.compute_dtype if half else None, enabled=half, cache_enabled=False)
+        """As in Lightning, only the mixed precisions have one: it also rounds what a model computes in fp32."""
+        dtype = self.compute_dtype if self.is_mixed else None
+        return torch.autocast(device.type, dtype, enabled=self.is_mixed, cache_enabled=False)
 
     def topology(self, rank: int, world_size: int) -> Topology:
         tensor, context, replicas = self.tensor_parallel_size, self.context_parallel_size, self.replicate_size

@@ -9,7 +9,9 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 
 from lightning_safety.compat.torch_fsdp import outside_inference_mode
 from lightning_safety.compat.torch_gradient_mean import ensure_mean
+from lightning_safety.parallel.float32 import float32_weights
 from lightning_safety.parallel.options import Options
+from lightning_safety.parallel.structure import find_models
 from lightning_safety.parallel.wrapping import Arguments, Signature
 
 
@@ -24,9 +26,12 @@ class Root(nn.Module):
         raise NotImplementedError
 
 
-def unshardable(module: nn.Module) -> set[nn.Parameter]:
-    """Single numbers, such as a temperature, and integer tables. Every rank keeps them whole."""
-    return {p for p in module.parameters() if p.ndim == 0 or not p.is_floating_point()}
+def unshardable(module: nn.Module, dtype: torch.dtype = torch.float16) -> set[nn.Parameter]:
+    """What every rank keeps whole: single numbers, integer tables, and what stays in fp32 beside ``dtype``.
+
+    The default has all that any precision leaves whole.
+    """
+    return {p for p in module.parameters() if p.ndim == 0 or not p.is_floating_point()} | float32_weights(module, dtype)
 
 
 def shard(unit: nn.Module, mesh: DeviceMesh, left_out: set[nn.Parameter], options: Options) -> None:
@@ -64,3 +69,12 @@ def cast_hidden_states(block: nn.Module, dtype: torch.dtype) -> None:
         return None
 
     block.register_forward_pre_hook(cast, with_kwargs=True)
+
+
+def cast_inputs_of_own_layers(module: nn.Module, dtype: torch.dtype) -> None:
+    """Without autocast, what the user's code makes from fp32 buffers could not meet half-precision weights."""
+    theirs = {part for model in find_models(module) for part in model.modules()}
+    for layer in module.modules():
+        is_torchs = type(layer).__module__.startswith("torch.nn.")
+        if is_torchs and layer not in theirs and isinstance(getattr(layer, "weight", None), Tensor):
+            cast_hidden_states(layer, dtype)

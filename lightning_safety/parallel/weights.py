@@ -1,6 +1,6 @@
 """Getting the weights ready to be sharded: the right dtype, the right device, and rank 0's values."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
@@ -47,14 +47,17 @@ def check_weights(module: nn.Module, mesh: Mesh) -> None:
 
 
 @torch.no_grad()
-def place(parameters: Iterable[nn.Parameter], mesh: Mesh, options: Options) -> None:
+def place(
+    parameters: Iterable[nn.Parameter], mesh: Mesh, options: Options, in_float32: Collection[nn.Parameter] = ()
+) -> None:
     """Move parameters to the device, in the dtype in which they are kept. Those on the meta device stay there."""
     for parameter in parameters:
         # A frozen weight needs no fp32 master: if it came in the dtype in which it is used, it stays so.
         stays = not parameter.is_floating_point() or (
             not parameter.requires_grad and parameter.dtype == options.compute_dtype
         )
-        parameter.data = _from_rank_zero(parameter.data.to(parameter.dtype if stays else options.master_dtype), mesh)
+        dtype = torch.float32 if parameter in in_float32 else parameter.dtype if stays else options.master_dtype
+        parameter.data = _from_rank_zero(parameter.data.to(dtype), mesh)
 
 
 def place_buffers(module: nn.Module, mesh: Mesh) -> None:

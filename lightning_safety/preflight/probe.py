@@ -13,9 +13,9 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 from lightning_safety.compat.transformers_models import setting
 from lightning_safety.control.mesh import Mesh
+from lightning_safety.measure.tokens import IGNORED_LABEL
 from lightning_safety.parallel.collectives import piece
 from lightning_safety.parallel.sequence import Cut
-from lightning_safety.parallel.weighting import IGNORED
 from lightning_safety.parallel.wrapping import main_output
 from lightning_safety.preflight.shrink import SPECIAL_TOKENS, VOCABULARY
 
@@ -43,9 +43,7 @@ def batches(model: Any, pieces: int, device: torch.device) -> list[Batch]:
     for batch, counted in made:
         batch["input_ids"] = tokens
         if "labels" in accepted and model.can_generate():
-            batch["labels"] = tokens.masked_fill(~counted, IGNORED)
-        if "use_cache" in accepted:  # with a cache, some models do not look for packed documents
-            batch["use_cache"] = False
+            batch["labels"] = tokens.masked_fill(~counted, IGNORED_LABEL)
     return [batch for batch, _ in made]
 
 

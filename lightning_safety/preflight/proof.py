@@ -18,9 +18,10 @@ from lightning_safety.compat.torch_precision import full_float32
 from lightning_safety.control.mesh import Mesh
 from lightning_safety.control.roll_call import Place, checksum
 from lightning_safety.control.seeds import seeded
+from lightning_safety.parallel.cache import watch_calls
 from lightning_safety.parallel.loss_logits import Unfusable
 from lightning_safety.parallel.options import Options
-from lightning_safety.parallel.parallelize import parallelize
+from lightning_safety.parallel.parallelize import Original, parallelize
 from lightning_safety.parallel.sequence import Cut
 from lightning_safety.parallel.session import Session
 from lightning_safety.parallel.styles import Plan
@@ -41,6 +42,7 @@ class Inexact(Exception):
 
 def prove(model: Any, plan: Plan, mesh: Mesh, options: Options) -> set[nn.Module]:
     """Returns the model's modules whose twins ran, and for which the proof therefore holds."""
+    original = Original(plan, options.compute_dtype)
     options = replace(options, precision="32-true", compile=False, cpu_offload=False, tensor_parallel_plan={})
     options = replace(options, fused_loss=options.fused_loss and model.get_output_embeddings() is not None)
     with seeded(0, mesh.device), torch.inference_mode(False), full_float32(), warnings.catch_warnings():
@@ -48,13 +50,15 @@ def prove(model: Any, plan: Plan, mesh: Mesh, options: Options) -> set[nn.Module
         with _on_every_rank(Unproved, mesh):
             guide = build_guide(model, options.tensor_parallel_size)
         try:
-            return _compare(model, guide, plan, mesh, options, seed=1)
+            return _compare(model, guide, original, mesh, options, seed=1)
         except Inexact:  # rounding can tip a router's near tie, but hardly again with other weights
-            return _compare(model, guide, plan, mesh, options, seed=2)
+            return _compare(model, guide, original, mesh, options, seed=2)
 
 
-def _compare(model: Any, guide: nn.Module, plan: Plan, mesh: Mesh, options: Options, seed: int) -> set[nn.Module]:
-    cut = Cut.of(mesh, options)
+def _compare(
+    model: Any, guide: nn.Module, original: Original, mesh: Mesh, options: Options, seed: int
+) -> set[nn.Module]:
+    cut, plan = Cut.of(mesh, options), original.plan
     with _on_every_rank(Unproved, mesh):
         plain, twin = (Twin(model, guide, mesh.device, seed) for _ in range(2))
         given = batches(plain.model, cut.pieces, mesh.device)
@@ -64,13 +68,13 @@ def _compare(model: Any, guide: nn.Module, plan: Plan, mesh: Mesh, options: Opti
 
     # The results identify what the twin computes, whichever function or setting made it so.
     parts = tuple((type(module).forward, plan.get(module)) for module in model.modules())
-    key = (parts, checksum(whole.outputs), repr(options), mesh.topology)
+    key = (parts, checksum(whole.outputs), repr(options), original.dtype, mesh.topology)
     if not mesh.channel.any([twin.patched or key not in _proved])[0]:
         return covered
 
     with _on_every_rank(Unproved, mesh):  # the twin's sizes may not suit the mesh, though the model's do
         twin_plan = {part: style for module, style in plan.items() if (part := twin.of(module)) is not None}
-        session = parallelize(twin.model, mesh, options, twin_plan)
+        session = parallelize(twin.model, mesh, options, Original(twin_plan, original.dtype))
     with _on_every_rank(Inexact, mesh, twin.model):
         split = _run_split(twin.model, given, session)
     if difference := _agreed(next(differences(whole, split), None), mesh):
@@ -84,6 +88,7 @@ def _compare(model: Any, guide: nn.Module, plan: Plan, mesh: Mesh, options: Opti
 
 
 def _run_whole(model: nn.Module, given: list[Batch]) -> Pass:
+    watch_calls(model, stacks=(), announce=lambda _: None)  # packed documents are kept apart in every layout
     whole, streams = Pass(), _random_state(given)
     loss = whole.forward(model, given)
     if _random_state(given) != streams:

@@ -1,5 +1,6 @@
 """Exact or refused: proving a layout before the real model is touched, and saying what would work if it fails."""
 
+import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -18,14 +19,26 @@ PROVED, UNPROVED = "verified", "unproved"
 
 
 def verify(module: nn.Module, mesh: Mesh, options: Options) -> list[str]:
-    """A start-up line for each model that the layout splits. An inexact one raises a ``ValueError`` on every rank."""
+    """A start-up line for each model that the layout splits.
+
+    An inexact one raises a ``ValueError`` on every rank. Of those that could not be tried, rank 0 warns.
+    """
     check_weights(module, mesh)  # the ranks must have the same module to take the same path from here
     try:
-        return list(_prove_all(module, mesh, options))
+        lines = list(_prove_all(module, mesh, options))
     except Inexact as fault:
         working = [name_layout(other) + note for other, note in _alternatives(options) if _works(module, mesh, other)]
         remedy = f"These are proved exact: {'; '.join(working)}. Or train" if working else "Train"
         raise ValueError(f"{fault}. {remedy} with data parallelism alone.") from fault.__cause__
+    gaps = [line for line in lines if line.startswith(UNPROVED)]
+    if gaps and mesh.topology.rank == 0:
+        warnings.warn(
+            f"This layout is {'; '.join(gaps)}. The run goes on, but its update may differ from one process's. Compare "
+            "the losses of its first steps with those under data parallelism alone, or train with that. "
+            "verify=False leaves out the proof and this warning.",
+            stacklevel=1,
+        )
+    return lines
 
 
 def name_layout(options: Options) -> str:
@@ -58,9 +71,12 @@ def _prove_model(splits: dict[Stack, Split], mesh: Mesh, options: Options) -> st
     covered = prove(model, plan, mesh, options)
     if idle := [name for stack in splits for name, block in stack.blocks.items() if block not in covered]:
         raise Unproved(f"text alone does not reach {idle[0]}; what it does reach is exact")
-    other = needs_other_attention(model.config)
-    stand_in = f", with eager attention in place of {attention_of(model.config)}" if other else ""
-    return f"is exact with {name_layout(options)} on a small twin{stand_in}"
+    unlike = {
+        f", in 32-true in place of {options.precision}": options.precision != "32-true",
+        ", uncompiled": options.compile,
+        f", with eager attention in place of {attention_of(model.config)}": needs_other_attention(model.config),
+    }
+    return f"is exact with {name_layout(options)} on a small twin{''.join(filter(unlike.get, unlike))}"
 
 
 def _alternatives(options: Options) -> list[tuple[Options, str]]:

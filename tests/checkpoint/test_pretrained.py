@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, default_collate
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from lightning_safety import from_pretrained
+from lightning_safety.checkpoint.pretrained import streaming
 from lightning_safety.compat.transformers_weights import dtype_argument
 from tests.support import models, ranks, training
 
@@ -192,3 +193,11 @@ def test_weights_that_are_missing_damaged_or_of_another_shape_are_refused(tmp_pa
     with pytest.raises(ValueError, match=r"missing.*layers\.1\.mlp\.up_proj"):
         from_pretrained(without(tmp_path / "layer", "model.layers.1.mlp.up_proj.weight"))
     ranks.run(2, refusals, tmp_path)
+
+
+def test_a_quantized_model_is_not_said_to_lack_safetensors_files(tmp_path, caplog):
+    folder = saved(tmp_path, quantization_config={"quant_method": "one that transformers passes over"})
+    with streaming():
+        from_pretrained(folder)
+    assert "is loaded with a quantization_config, so every rank" in caplog.text
+    assert "safetensors" not in caplog.text.replace(str(folder), "")

@@ -3,6 +3,7 @@
 import logging
 import os
 import random
+import warnings
 from functools import partial
 from types import MethodType
 
@@ -180,14 +181,20 @@ def gaps():
     noisy.model.norm.register_forward_hook(lambda _, __, output: output + torch.randn_like(output))
     plain = nn.Sequential(*(nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 4)) for _ in range(2)))
     plan = {"tensor_parallel_plan": {"*.0": "colwise", "*.1": "rowwise"}}
-    found = [lines(failing, CP), lines(steered, CP), lines(noisy, CP), lines(plain, TP | plan)]
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        found = [lines(failing, CP), lines(steered, CP), lines(noisy, CP), lines(plain, TP | plan)]
     assert outside.weight.grad is None
-    return found
+    return found, [str(warning.message) for warning in caught if "unproved" in str(warning.message)]
 
 
-def test_where_no_twin_works_every_rank_calls_the_layout_unproved():
-    first, second = ranks.run(2, gaps)
+def test_where_no_twin_works_every_rank_calls_the_layout_unproved_and_rank_zero_warns():
+    (first, warned), (second, others) = ranks.run(2, gaps)
     assert first == second
+    assert not others
+    for line, warning in zip(first, warned, strict=True):
+        assert line in warning
+        assert "data parallelism alone" in warning
     for line, reason in zip(first, ["only here", "from outside", "random numbers", "not a Hugging Face"], strict=True):
         assert line.startswith("unproved")
         assert reason in line
@@ -206,11 +213,12 @@ def test_the_start_up_lines_report_the_proof_of_a_mesh_with_data_ranks():
 def prove_flash_attention():
     model = large()
     model.config._attn_implementation = "flash_attention_2"
-    return lines(model, CP)
+    return lines(model, CP | {"precision": "bf16-mixed", "compile": True})
 
 
-def test_a_stand_in_for_a_half_precision_kernel_is_named():
-    assert "eager attention in place of flash_attention_2" in ranks.run(2, prove_flash_attention)[0]
+def test_whatever_the_twin_does_otherwise_than_the_run_is_named():
+    unlike = "in 32-true in place of bf16-mixed, uncompiled, with eager attention in place of flash_attention_2"
+    assert ranks.run(2, prove_flash_attention)[0].endswith(unlike)
 
 
 def with_reentrant_checkpointing():
