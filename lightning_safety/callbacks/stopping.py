@@ -10,6 +10,8 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lightning_safety.callbacks.last_checkpoint import save_last
+from lightning_safety.checkpoint.finite import NonFiniteError
+from lightning_safety.compat.lightning_checkpoints import is_for_requeue
 from lightning_safety.compat.lightning_signals import next_requeue_path
 
 log = logging.getLogger(__name__)
@@ -46,10 +48,14 @@ def stop_together(trainer: Trainer, stop: Stop) -> None:
         if trainer.is_global_zero:  # said first, since the save may be what is killed
             log.warning("%s Saving a checkpoint.", message)
         trainer.should_stop = True  # so that the save is finished, and not left to the background
-        path = save_last(trainer)
-        message += f" The checkpoint is {path}; resume with trainer.fit(..., ckpt_path={path!r})."
-        if stop.requeue:
-            _requeue(trainer, path)
+        try:
+            path = save_last(trainer)
+        except NonFiniteError as refusal:  # on all ranks. The run still ends for its own reason, and is not requeued.
+            message += f" {refusal}"
+        else:
+            message += f" The checkpoint is {path}; resume with trainer.fit(..., ckpt_path={path!r})."
+            if stop.requeue:
+                _requeue(trainer, path)
     error = RunStopped(message) if stop.signal is None else Preempted(128 + stop.signal)
     error.stop = stop
     if trainer.is_global_zero and stop.signal is not None:  # Python prints nothing for a SystemExit
@@ -62,11 +68,13 @@ def stop_together(trainer: Trainer, stop: Stop) -> None:
 def _requeue(trainer: Trainer, checkpoint: str) -> None:
     """Do what Lightning's handler of SLURM's signal would have done, without writing the checkpoint twice."""
     resumed = trainer.strategy.broadcast(next_requeue_path(trainer))
-    if "://" in resumed + checkpoint:
+    if not trainer.strategy.broadcast(trainer.is_global_zero and _link(resumed, checkpoint)):
         trainer.save_checkpoint(resumed, weights_only=False)
-    elif trainer.is_global_zero:
-        Path(resumed).parent.mkdir(parents=True, exist_ok=True)
-        Path(resumed).symlink_to(Path(checkpoint).absolute())
+    if (earlier := trainer.ckpt_path) and is_for_requeue(Path(earlier)):  # the previous requeue's
+        if not trainer.strategy.broadcast(Path(earlier).is_symlink()):
+            trainer.strategy.remove_checkpoint(earlier)
+        elif trainer.is_global_zero:
+            Path(earlier).unlink()
     if not trainer.is_global_zero:
         return
     job = os.environ["SLURM_JOB_ID"]
@@ -78,3 +86,15 @@ def _requeue(trainer: Trainer, checkpoint: str) -> None:
         log.warning("SLURM job %s could not be requeued: %s", job, error)
     else:
         log.warning("SLURM job %s is requeued.", job)
+
+
+def _link(path: str, to: str) -> bool:
+    """Whether a link could be made. Object stores and some file systems have none."""
+    if "://" in path + to:
+        return False
+    try:
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        Path(path).symlink_to(Path(to).absolute())
+    except OSError:
+        return False
+    return True

@@ -1,5 +1,6 @@
 """A checkpoint dictionary in two parts: the large tensors, which are stored as shards, and everything else."""
 
+import hashlib
 import pickle
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
@@ -11,7 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from lightning_safety.checkpoint import pickles
 
-WEIGHTS = "state_dict"
+WEIGHTS, OPTIMIZERS = "state_dict", "optimizer_states"
 # What stands in the place of a tensor that was taken out: {TENSOR: its key, LIKE: the weight it is sharded like}
 TENSOR, LIKE = "$tensor", "$like"
 Place = tuple[Any, ...]
@@ -32,8 +33,27 @@ def rank_file(rank: int) -> str:
     return f"rank-{rank}.pkl"
 
 
-def take_apart(checkpoint: Mapping[str, Any]) -> tuple[dict[str, torch.Tensor], bytes]:
-    """The weights and every sharded tensor by key, each once however often it occurs, and a pickle of the rest."""
+def digests(checkpoint: Mapping[str, Any]) -> dict[str, bytes]:
+    """Of the weights that every rank holds whole. Buffers, such as BatchNorm's statistics, may differ between them."""
+    found = {}
+
+    def note(place: Place, value: Any) -> None:
+        if isinstance(value, torch.Tensor) and not isinstance(value, DTensor):
+            flat = torch.empty(value.numel(), dtype=value.dtype, device="cpu").copy_(value.detach().flatten())
+            found[_key(place)] = hashlib.sha256(flat.view(torch.uint8).numpy()).digest()
+
+    replace_leaves(checkpoint.get(WEIGHTS, {}), note, (WEIGHTS,))
+    return found
+
+
+def take_apart(
+    checkpoint: Mapping[str, Any], rank: int, of_rank_zero: Mapping[str, bytes]
+) -> tuple[dict[str, torch.Tensor], bytes]:
+    """The weights and every sharded tensor by key, each once however often it occurs, and a pickle of the rest.
+
+    A weight that is not as in rank 0's ``digests`` gets a key of this rank's own.
+    """
+    own = {key for key, digest in digests(checkpoint).items() if digest != of_rank_zero.get(key)} if rank else set()
     weights = checkpoint.get(WEIGHTS, {})
     by_layout = {_layout(weight): name for name, weight in weights.items() if isinstance(weight, DTensor)}
     tensors: dict[str, torch.Tensor] = {}
@@ -42,7 +62,7 @@ def take_apart(checkpoint: Mapping[str, Any]) -> tuple[dict[str, torch.Tensor], 
     def take(place: Place, value: Any) -> Any:
         if not isinstance(value, torch.Tensor if place[0] == WEIGHTS else DTensor):
             return value
-        key = keys.setdefault(id(value), "/".join(map(str, place)))
+        key = keys.setdefault(id(value), _key((f"rank-{rank}", *place) if _key(place) in own else place))
         tensors[key] = value.detach()
         named = [part for part in place if isinstance(weights.get(part), torch.Tensor)]
         return {TENSOR: key, LIKE: named[-1] if named else by_layout.get(_layout(value))}
@@ -63,6 +83,10 @@ def replace_leaves(value: Any, replace: Callable[[Place, Any], Any], place: Plac
 
 def is_stand_in(value: Any) -> bool:
     return type(value) is dict and TENSOR in value
+
+
+def _key(place: Place) -> str:
+    return "/".join(map(str, place))
 
 
 def _layout(tensor: torch.Tensor) -> tuple[Any, ...] | None:

@@ -103,8 +103,17 @@ def _converter(config: Mapping[str, Any]) -> Callable[[Tensors], Tensors]:
     if not (hf.converts_weights() and isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
         return dict
     with parameters_on_meta():
-        model = hf.from_config(kind, transformers.AutoConfig.for_model(**config), torch.float32, {})
+        model = hf.from_config(kind, transformers.AutoConfig.for_model(**_without_code(config)), torch.float32, {})
     return lambda tensors: hf.as_stored(model, tensors)
+
+
+def _without_code(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Less the fields by which a config has transformers fetch and import code, such as a kernel from the Hub."""
+    return {
+        key: _without_code(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if not re.search("_implementation|auto_map|remote_code", key)
+    }
 
 
 def _write_safetensors(file: Path, outlines: Tensors, values: Iterable[Tensors], report: Callable[[int], Any]) -> None:

@@ -3,7 +3,7 @@
 import io
 import logging
 import zipfile
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -30,20 +30,39 @@ def read_checkpoint(
     leave_out: Collection[str] = (),
 ) -> dict[str, Any]:
     """The checkpoint dictionary. Its weights are read straight into ``weights``, once all is known to be in order."""
-    manifest = team.each(lambda: Manifest.of(path))[0]
+    while True:
+        manifest = team.first(lambda: Manifest.of(path))
+        try:
+            return _read_data(path, manifest, weights, team, topology, strict, leave_out)
+        except (DamagedCheckpointError, FileNotFoundError):
+            if team.first(lambda: Manifest.of(path)) == manifest:  # or else another job has saved over it meanwhile
+                raise
+
+
+def _read_data(
+    path: Path,
+    manifest: Manifest,
+    weights: Mapping[str, Any],
+    team: Team,
+    topology: Topology,
+    strict: bool,
+    leave_out: Collection[str],
+) -> dict[str, Any]:
     team.each(lambda: manifest.verify(path, sorted(manifest.files)[team.rank :: team.size]))
     checkpoint: dict[str, Any] = {}
+    targets: dict[str, Any] = {}
+    shards: Shards
 
-    def read() -> None:
+    def prepare() -> None:
+        nonlocal shards
         data = path / manifest.data
-        entries = _read_entries(data / rank_file(_predecessor(manifest, topology)), leave_out)
+        entries = read_entries(data / rank_file(_predecessor(manifest, topology)), lambda name: name not in leave_out)
         shards = Shards(data)
         stored = {
             name: shards.outline(value[TENSOR]) if is_stand_in(value) else value
             for name, value in entries.get(WEIGHTS, {}).items()
         }
         require_same_model(path, stored, weights, strict)
-        targets: dict[str, Any] = {}
 
         def make_room(place: Place, value: Any) -> Any:
             if not is_stand_in(value):
@@ -55,9 +74,9 @@ def read_checkpoint(
             return targets[key]
 
         checkpoint.update(replace_leaves(entries, make_room))
-        shards.read_into(targets)
 
-    team.each(read)
+    team.each(prepare)
+    team.each(lambda: shards.read_into(targets))
     return checkpoint
 
 
@@ -124,11 +143,11 @@ def _predecessor(manifest: Manifest, topology: Topology) -> int:
     return topology.data_rank * manifest.peers % manifest.ranks
 
 
-def _read_entries(file: Path, leave_out: Collection[str]) -> dict[str, Any]:
+def read_entries(file: Path, is_wanted: Callable[[str], bool]) -> dict[str, Any]:
     with file.open("rb") as stream:
         pickled = DataUnpickler(stream).load()
     entries = {}
-    for name in (name for name in pickled if name not in leave_out):
+    for name in filter(is_wanted, pickled):
         try:
             entries[name] = load(io.BytesIO(pickled[name]))
         except ForeignTypeError as error:

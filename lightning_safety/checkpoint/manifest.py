@@ -10,6 +10,7 @@ from lightning_safety.checkpoint.contents import rank_file
 
 MANIFEST = "checkpoint.json"
 DATA_PREFIX = "data-"
+DATA_PATTERN = DATA_PREFIX + "[0-9a-f]" * 12
 FORMAT_VERSION = 1
 
 
@@ -42,7 +43,7 @@ class Manifest:
         if not path.exists():
             raise FileNotFoundError(f"There is no checkpoint at {path}.")
         if not (path / MANIFEST).is_file():
-            if any(path.glob(f"{DATA_PREFIX}*/.metadata")):
+            if any(path.glob(DATA_PATTERN)):
                 raise DamagedCheckpointError.at(path, f"its {MANIFEST} is missing")
             raise ValueError(f"{path} is not a checkpoint of fsdp2_safe, which is a folder that holds a {MANIFEST}.")
         try:

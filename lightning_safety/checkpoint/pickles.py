@@ -3,12 +3,11 @@
 import io
 import pickle
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any, BinaryIO
 
 import torch
 
-from lightning_safety.compat.torch_checkpoint import PICKLED_NAMES
+from lightning_safety.compat.torch_checkpoint import PICKLED_NAMES, load_archive
 
 PLAIN_DATA = PICKLED_NAMES | {
     f"{module}.{name}"
@@ -54,5 +53,4 @@ def dumps(value: Any) -> bytes:
 
 def load(source: Path | BinaryIO) -> Any:
     # torch's own weights_only reader cannot build a deque, a defaultdict or the index of a distributed checkpoint.
-    reader = SimpleNamespace(__name__=__name__, Unpickler=DataUnpickler, load=lambda f, **_: DataUnpickler(f).load())
-    return torch.load(source, "cpu", reader, weights_only=False, mmap=isinstance(source, Path))
+    return load_archive(source, DataUnpickler)

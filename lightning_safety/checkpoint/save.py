@@ -33,8 +33,7 @@ def write_checkpoint(path: Path, contents: Contents, team: Team) -> None:
             return draft.data
 
         def write_own_files() -> None:
-            if not data.is_dir():
-                raise OSError(f"Not every rank can see {data.parents[2]}. Use a folder that all nodes share")
+            folder.require_visible(data)
             for name, content in contents.files.items():
                 folder.write_file(data / name, content)
 
@@ -59,7 +58,7 @@ def _explained(path: Path) -> Iterator[None]:
     except OSError as error:
         raise type(error)(
             f"Could not save the checkpoint {path}: {error}. Earlier checkpoints are intact. The folder must be "
-            "writable and have room for one more checkpoint than is kept."
+            "writable, be shared by all nodes, and have room for one more checkpoint than is kept."
         ) from error
 
 

@@ -1,11 +1,22 @@
 """Where ``ModelCheckpoint`` goes to the file system itself, past the strategy."""
 
 import os
+from collections.abc import Callable
+from copy import copy
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
+
+BOOKKEEPING = (
+    "best_k_models",
+    "best_model_path",
+    "best_model_score",
+    "kth_best_model_path",
+    "kth_value",
+    "last_model_path",
+)
 
 
 def route_through(kind: Any) -> None:
@@ -15,11 +26,14 @@ def route_through(kind: Any) -> None:
     """
     stock: Any = ModelCheckpoint
     find, link, exists = stock._find_last_checkpoints, stock._link_checkpoint, stock.file_exists
+    should_remove = stock._should_remove_checkpoint
 
     def find_last(callback: Any, trainer: Any) -> set[str]:
         if isinstance(trainer.strategy, kind):
-            folder = callback._ModelCheckpoint__resolve_ckpt_dir(trainer)
-            if newest := trainer.strategy._newest_checkpoint(folder):
+            # All folders at once, since Lightning would choose among them by their times of change.
+            keepers: list[Any] = [callback, *model_checkpoints(trainer)]
+            folders = {keeper._ModelCheckpoint__resolve_ckpt_dir(trainer) for keeper in keepers}
+            if newest := trainer.strategy._newest_checkpoint(*folders):
                 return {str(newest)}
         return find(callback, trainer)
 
@@ -32,15 +46,57 @@ def route_through(kind: Any) -> None:
         is_coming = isinstance(trainer.strategy, kind) and trainer.strategy._is_being_saved(filepath)
         return is_coming or exists(callback, filepath, trainer)
 
+    def should_remove_checkpoint(callback: Any, trainer: Any, previous: str, current: str) -> bool:
+        """Lightning spares the checkpoint that the user resumed from. One that "last" chose would stay for good."""
+        if isinstance(trainer.strategy, kind) and trainer.strategy._was_found_as_last(previous):
+            return previous != current and Path(callback.dirpath).absolute() in Path(previous).absolute().parents
+        return should_remove(callback, trainer, previous, current)
+
+    def forgetting_a_failure(save: Callable[..., None]) -> Callable[..., None]:
+        """The callback notes a checkpoint as its best or last one before it is saved."""
+
+        def guarded(callback: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
+            before = {name: copy(getattr(callback, name, None)) for name in BOOKKEEPING}
+            try:
+                save(callback, trainer, *args, **kwargs)
+            except Exception:
+                if isinstance(trainer.strategy, kind):
+                    vars(callback).update(before)
+                raise
+
+        return guarded
+
     stock._find_last_checkpoints, stock._link_checkpoint = find_last, staticmethod(link_last)
-    stock.file_exists = file_exists
+    stock.file_exists, stock._should_remove_checkpoint = file_exists, should_remove_checkpoint
+    stock._save_topk_checkpoint = forgetting_a_failure(stock._save_topk_checkpoint)
+    stock._save_last_checkpoint = forgetting_a_failure(stock._save_last_checkpoint)
+
+
+def model_checkpoints(trainer: Trainer) -> list[ModelCheckpoint]:
+    return [callback for callback in trainer.checkpoint_callbacks if isinstance(callback, ModelCheckpoint)]
+
+
+def last_in_folder(keeper: ModelCheckpoint) -> str:
+    """The latest of ``last.ckpt``, ``last-v1.ckpt`` and so on in the callback's folder, or an empty string."""
+    found = Path(keeper.dirpath or "").glob(f"{keeper.CHECKPOINT_NAME_LAST}*{keeper.FILE_EXTENSION}")
+    return str(max(found, key=lambda path: path.lstat().st_mtime, default=""))
+
+
+def before_restore(trainer: Trainer, look: Callable[[Any], None]) -> None:
+    """In the run that is starting, call ``look`` with the checkpoint's path, or with None if Lightning found none."""
+    connector: Any = trainer._checkpoint_connector
+
+    def resume_start(checkpoint_path: Any = None, *args: Any, **kwargs: Any) -> None:
+        del connector.resume_start
+        look(checkpoint_path)
+        connector.resume_start(checkpoint_path, *args, **kwargs)
+
+    connector.resume_start = resume_start
 
 
 def carry_on_from(trainer: Trainer, path: Path) -> None:
     """Give the callbacks that wrote the checkpoint at ``path`` what they had learnt by writing it."""
-    for callback in trainer.checkpoint_callbacks:
-        if not isinstance(callback, ModelCheckpoint):
-            continue
+    for callback in model_checkpoints(trainer):
         written = (callback.last_model_path, callback.best_model_path, *callback.best_k_models)
         if path.resolve() in (Path(name).resolve() for name in written if name):
             callback._last_global_step_saved = trainer.global_step  # or it would save this step again

@@ -1,7 +1,10 @@
 """The private parts of ``torch.distributed.checkpoint`` and of torch's pickles."""
 
 from dataclasses import replace
-from typing import Any
+from pathlib import Path
+from pickle import Unpickler
+from types import SimpleNamespace
+from typing import Any, BinaryIO
 
 import torch
 from torch.distributed.checkpoint import SavePlan
@@ -23,6 +26,18 @@ PICKLED_NAMES = {
     "torch.distributed.checkpoint.metadata.TensorStorageMetadata",
     "torch.distributed.checkpoint.metadata._MEM_FORMAT_ENCODING",
 }
+
+
+def load_archive(source: Path | BinaryIO, unpickler: type[Unpickler]) -> Any:
+    """What ``torch.save`` wrote, on the CPU. A file is mapped, not read.
+
+    ``torch.load`` would first look at the kind of file, and hand a TorchScript archive to an interpreter.
+    """
+    mapped = (
+        torch.UntypedStorage.from_file(str(source), False, source.stat().st_size) if isinstance(source, Path) else None
+    )
+    with torch.serialization._open_zipfile_reader(str(source) if isinstance(source, Path) else source) as archive:
+        return torch.serialization._load(archive, "cpu", SimpleNamespace(Unpickler=unpickler), overall_storage=mapped)
 
 
 def part_of_plan(plan: SavePlan, items: list[Any], number: int) -> SavePlan:

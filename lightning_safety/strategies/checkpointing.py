@@ -8,31 +8,40 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import LightningModule
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import BaseFinetuning
 from lightning.pytorch.trainer.states import TrainerFn
-from lightning.pytorch.utilities import rank_zero_info
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_safety.checkpoint import folder
-from lightning_safety.checkpoint.contents import WEIGHTS, Contents, rank_file, take_apart
+from lightning_safety.checkpoint import finite, folder
+from lightning_safety.checkpoint.contents import OPTIMIZERS, WEIGHTS, Contents, digests, rank_file, take_apart
 from lightning_safety.checkpoint.hyperparameters import without_unsavable
+from lightning_safety.checkpoint.latest import newest, require_same_checkpoint
 from lightning_safety.checkpoint.load import read_checkpoint, read_single_file, set_weights, some
 from lightning_safety.checkpoint.models import MODELS, canonical_names, describe_models
 from lightning_safety.checkpoint.optimizer import optimizer_state, set_optimizer_state
 from lightning_safety.checkpoint.pretrained import streaming
 from lightning_safety.checkpoint.save import Saver
 from lightning_safety.checkpoint.stored import CPU, set_aside, stream_in
+from lightning_safety.checkpoint.stray_pickles import warn_when_pickled
 from lightning_safety.checkpoint.team import Team
-from lightning_safety.compat.lightning_checkpoints import carry_on_from, is_for_requeue, route_through
+from lightning_safety.checkpoint.trial import try_folder
+from lightning_safety.compat.lightning_checkpoints import (
+    before_restore,
+    carry_on_from,
+    is_for_requeue,
+    model_checkpoints,
+    route_through,
+)
 from lightning_safety.strategies.ranks import MeshStrategy
 from lightning_safety.strategies.resume import Bookmark, Position
 
 log = logging.getLogger(__name__)
 
-OPTIMIZERS, POSITION, METRICS = "optimizer_states", "fsdp2_safe_position", "fsdp2_safe_metrics"
+POSITION, METRICS = "fsdp2_safe_position", "fsdp2_safe_metrics"
 PathLike = str | os.PathLike[str]
 
 
@@ -44,6 +53,9 @@ class CheckpointingStrategy(MeshStrategy):
     _has_named_unsavable = False
     _saver: Saver | None = None
     _bookmark: Bookmark | None = None
+    _found_as_last: Path | None = None
+    _loaded_from: Path | None = None
+    _non_finite_by_design: set[str] | None = None
 
     @property
     def _module(self) -> LightningModule:
@@ -57,6 +69,7 @@ class CheckpointingStrategy(MeshStrategy):
         self._saver = Saver(self._team, Team("background", self._timeout) if self._async_checkpoint else self._team)
         if (trainer := self._module.trainer).state.fn == TrainerFn.FITTING:
             self._bookmark = Bookmark(trainer, self._topology.data_size)
+        before_restore(trainer, self._agree_on_checkpoint)
 
     # Pretrained weights
 
@@ -72,6 +85,7 @@ class CheckpointingStrategy(MeshStrategy):
         reads = set_aside(module)
         yield
         self._team.each(lambda: stream_in(module, reads, CPU if self._options.cpu_offload else self.root_device))
+        warn_when_pickled(module)
 
     # Saving
 
@@ -89,7 +103,8 @@ class CheckpointingStrategy(MeshStrategy):
         assert self._saver is not None
         if storage_options is not None:
             raise TypeError("fsdp2_safe takes no storage_options. Leave them out.")
-        path, resumable = self._checkpoint_path(filepath), OPTIMIZERS in checkpoint
+        path = self._checkpoint_path(filepath)
+        resumable = self._check_finite(checkpoint, path) and OPTIMIZERS in checkpoint
         if resumable and self._bookmark is not None:
             metrics = dict(self._module.trainer.callback_metrics)  # for the schedulers and callbacks that watch one
             checkpoint = checkpoint | {POSITION: dict(vars(self._bookmark.position())), METRICS: metrics}
@@ -100,15 +115,54 @@ class CheckpointingStrategy(MeshStrategy):
                 f"fsdp2_safe  checkpoints leave out hyperparameters that are modules or do not pickle: {some(left_out)}"
             )
         contents = Contents({}, {}, checkpoint.get("global_step", 0), resumable, self._topology.peers)
+        rank, of_rank_zero = self.global_rank, self._team.first(lambda: digests(checkpoint))
 
         def collect() -> None:
-            contents.tensors, contents.files[rank_file(self.global_rank)] = take_apart(checkpoint)
+            contents.tensors, contents.files[rank_file(rank)] = take_apart(checkpoint, rank, of_rank_zero)
             if self.is_global_zero:
                 contents.files[MODELS] = json.dumps(self._describe_models()).encode()
 
         self._team.each(collect)
         goes_on = self._is_training and not (self._module.trainer.should_stop or is_for_requeue(path))
         self._saver.save(path, contents, background=self._async_checkpoint and goes_on)
+        if (earlier := self._loaded_from) and earlier != path and is_for_requeue(earlier) and is_for_requeue(path):
+            self._saver.remove(earlier)  # Lightning would keep one for each time that the job was requeued
+
+    def _check_finite(self, checkpoint: Mapping[str, Any], path: Path) -> bool:
+        """Raise on all ranks rather than let NaN take a good checkpoint's place, or be the reason that one is removed.
+
+        After the run, it may be saved under a new name, to be looked into.
+        """
+        assert self._saver is not None
+        trainer, optimizers = self._module.trainer, checkpoint.get(OPTIMIZERS, [])
+
+        def look() -> list[str]:
+            weights = finite.non_finite_weights(self._module, checkpoint.get(WEIGHTS, {}))
+            if (excused := self._non_finite_by_design) is None:  # no step has been taken
+                excused = finite.by_design(self._module)
+            findings = [finding for finding in weights if finding not in excused]
+            findings += finite.non_finite_moments(optimizers)
+            if self._is_training and not _has_taken_last_step(trainer):  # a schedule need not be defined beyond it
+                findings += finite.non_finite_rates(optimizers)
+            return [some(findings)] if findings else []
+
+        if not (found := [summary for of_rank in self._team.each(look) for summary in of_rank]):
+            return True
+        self._saver.wait()
+        if self._is_training or self._team.first(lambda: os.path.lexists(path)):
+            raise finite.NonFiniteError(
+                f"The checkpoint {path} was not saved, because at step {trainer.global_step} {found[0]}. Earlier "
+                'checkpoints are intact. Check the learning rate and the loss, and resume with ckpt_path="last".'
+            )
+        rank_zero_warn(f'In the checkpoint {path}, {found[0]}. ckpt_path="last" will pass over it.')
+        return False
+
+    def _try_folders(self) -> None:
+        trainer = self._module.trainer
+        for keeper in model_checkpoints(trainer):
+            if keeper.dirpath and (keeper.save_top_k or keeper.save_last) and not trainer.fast_dev_run:  # type: ignore[attr-defined]
+                links = keeper.save_last == "link" and keeper.save_top_k != 0
+                try_folder(self._checkpoint_path(keeper.dirpath), self._team, links)
 
     @override
     def remove_checkpoint(self, filepath: PathLike) -> None:
@@ -136,9 +190,18 @@ class CheckpointingStrategy(MeshStrategy):
 
     # Resuming
 
-    def _newest_checkpoint(self, parent: PathLike) -> Path | None:
+    def _newest_checkpoint(self, *parents: PathLike) -> Path | None:
         """What ``ckpt_path="last"`` means. A kill may have come before ``last.ckpt`` caught up with it."""
-        return max(folder.newest(self._checkpoint_path(parent)), key=Path.is_symlink, default=None)
+        self._found_as_last, passed_over = newest(map(self._checkpoint_path, parents))
+        for fault in passed_over:
+            rank_zero_warn(f'ckpt_path="last" passes over a checkpoint that it cannot read. {fault}')
+        return self._found_as_last
+
+    def _was_found_as_last(self, filepath: PathLike) -> bool:
+        return self._checkpoint_path(filepath) == self._found_as_last
+
+    def _agree_on_checkpoint(self, filepath: PathLike | None) -> None:
+        require_same_checkpoint(self._checkpoint_path(filepath) if filepath else None, self._team)
 
     @property
     @override
@@ -177,7 +240,7 @@ class CheckpointingStrategy(MeshStrategy):
         for optimizer, state in zip(self.optimizers, checkpoint[OPTIMIZERS], strict=True):
             set_optimizer_state(optimizer, self._module, state)
         # Lightning has no hook for the loops. It has restored them by now, and comes here only to resume a fit.
-        if self._bookmark is not None and POSITION in checkpoint:
+        if self._bookmark is not None and self._loaded_from is not None and POSITION in checkpoint:
             self._bookmark.resume(Position(**checkpoint[POSITION]), checkpoint[METRICS])
             carry_on_from(self._module.trainer, self._loaded_from)
 
@@ -196,6 +259,8 @@ class CheckpointingStrategy(MeshStrategy):
     @override
     def on_train_start(self) -> None:
         assert self._bookmark is not None
+        self._try_folders()
+        self._non_finite_by_design = finite.by_design(self._module)
         self._is_training = True
         self._bookmark.start()
 
@@ -212,7 +277,7 @@ class CheckpointingStrategy(MeshStrategy):
 
     def _end_run(self) -> None:
         """However the run ends, a save that is under way gets to finish."""
-        self._is_training = False
+        self._is_training, self._found_as_last = False, None
         if self._bookmark is not None:
             self._bookmark.stop()
         if self._saver is not None:
@@ -220,6 +285,11 @@ class CheckpointingStrategy(MeshStrategy):
                 self._saver.finish()
             except Exception as error:  # a run that ends well has raised it by now; this one has an error of its own
                 log.error(f"The last background save did not finish: {error}")
+
+
+def _has_taken_last_step(trainer: Trainer) -> bool:
+    ends_last_epoch = trainer.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs
+    return ends_last_epoch or trainer.global_step == trainer.max_steps
 
 
 route_through(CheckpointingStrategy)

@@ -12,7 +12,9 @@ from transformers import AutoModelForCausalLM
 
 from lightning_safety import from_pretrained
 from lightning_safety.checkpoint import export
+from lightning_safety.checkpoint.manifest import fingerprint
 from lightning_safety.cli import main
+from tests.checkpoint.test_load import edit_files
 from tests.support import models, ranks, training
 
 TOKENS = default_collate(models.rows(2, kind="full"))["input_ids"]
@@ -75,6 +77,18 @@ def test_the_export_gives_the_trained_logits_and_has_the_keys_of_save_pretrained
     assert len(set(json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"].values())) > 1
     assert (model.lm_head.weight is model.model.embed_tokens.weight) == (name == "tied")
     assert (model.generation_config.top_k == 7) == (name == "tied")
+
+
+def test_the_export_does_not_load_a_kernel_that_the_stored_config_names(trained, tmp_path):
+    path = shutil.copytree(trained[0] / "experts.ckpt", tmp_path / "copy.ckpt")
+    (file,) = path.glob("*/models.json")
+    described = json.loads(file.read_text())
+    for model in described:
+        model["files"]["config.json"]["attn_implementation"] = "a_kernel_that_is_not_installed"
+    file.write_text(json.dumps(described))
+    edit_files(path, {file.name: fingerprint(file)})
+    assert main(["export", str(path), str(tmp_path / "out")]) == 0
+    assert keys(tmp_path / "out") == keys(trained[0] / "experts")
 
 
 def test_a_lora_run_gives_an_adapter_that_peft_loads(trained, tmp_path):

@@ -63,6 +63,27 @@ def plant_a_call(path):
     edit_files(path, {".metadata": fingerprint(index)})
 
 
+class Scripted(torch.nn.Module):
+    """TorchScript runs ``__setstate__`` when it loads an archive."""
+
+    @torch.jit.export
+    def __getstate__(self) -> bool:
+        return True
+
+    @torch.jit.export
+    def __setstate__(self, state: bool) -> None:
+        self.training = state
+        raise RuntimeError("The checkpoint's code ran.")
+
+
+def plant_a_script(path):
+    (file,) = path.glob("*/rank-0.pkl")
+    archive = torch.jit.script(Scripted()).save_to_buffer()
+    (path.parent / "script.ckpt").write_bytes(archive)
+    file.write_bytes(pickle.dumps(pickle.loads(file.read_bytes()) | {"callbacks": archive}))
+    edit_files(path, {file.name: fingerprint(file)})
+
+
 DAMAGE = {
     r"distcp has 100 bytes": lambda path: largest(path).write_bytes(largest(path).read_bytes()[:100]),
     r"distcp does not match its checksum": flip_a_bit,
@@ -75,6 +96,7 @@ DAMAGE = {
     r"lacks the size and checksum of __1.*distcp": lambda path: edit_files(path, {"__1_0_0.distcp": None}),
     r"format version 2.*Upgrade": lambda path: edit_manifest(path, version=2, novelty=True),
     r"could run code": plant_a_call,
+    r"__torch__.*Scripted.*could run code": plant_a_script,
 }
 
 
@@ -88,6 +110,7 @@ def refusal(path, module, match):
 
 
 def resume_damaged(root):
+    refusal(root / "script.ckpt", training.Module(), "could run code")
     return [refusal(root / str(number), training.Module(), match) for number, match in enumerate(DAMAGE)]
 
 

@@ -4,6 +4,8 @@ import os
 import resource
 import signal
 import threading
+import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,7 +13,7 @@ from lightning import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_safety.checkpoint import folder, save, shards
-from lightning_safety.checkpoint.manifest import Manifest
+from lightning_safety.checkpoint.manifest import Manifest, fingerprint
 from tests.support import ranks, training
 
 BACKGROUND = {"async_checkpoint": True}
@@ -137,9 +139,44 @@ def sweep_while_another_saves(root):
     trainer.save_checkpoint(root / "other.ckpt")
 
 
-def test_the_draft_of_a_live_job_is_not_taken_for_debris(tmp_path):
-    draft, dead = folder.Draft(tmp_path / "mine.ckpt"), tmp_path / ".partial-dead"
-    dead.mkdir()
+def test_the_draft_of_a_live_job_is_not_taken_for_debris_on_this_machine_or_another(tmp_path, monkeypatch):
+    (tmp_path / ".partial-dead").mkdir()
+    here = folder.Draft(tmp_path / "mine.ckpt")
+    with monkeypatch.context() as patch:
+        patch.setattr("socket.gethostname", lambda: "another node")
+        patch.setattr("os.getpid", lambda: 2**30)  # which no process here has
+        elsewhere, abandoned = folder.Draft(tmp_path / "mine.ckpt"), folder.Draft(tmp_path / "mine.ckpt")
+    for path in (abandoned.folder, *abandoned.folder.iterdir()):
+        os.utime(path, (0, time.time() - 2 * 3600))
     ranks.run(1, sweep_while_another_saves, tmp_path)
-    assert sorted(os.listdir(tmp_path)) == [draft.folder.name, "other.ckpt"]  # noqa: PTH208
+    assert set(tmp_path.iterdir()) == {here.folder, elsewhere.folder, tmp_path / "other.ckpt"}
+
+
+def save_step(path, step):
+    draft = folder.Draft(path)
+    draft.data.mkdir(parents=True)
+    for name in (".metadata", "rank-0.pkl"):
+        (draft.data / name).write_text(str(step))
+    files = {file.name: fingerprint(file) for file in draft.data.iterdir()}
+    draft.publish(Manifest(draft.data.name, time.time(), step, True, 1, 1, files))
     draft.close()
+
+
+@pytest.mark.parametrize("is_first_save", [True, False])
+def test_another_job_may_save_to_the_same_path_just_before_the_rename_that_publishes(
+    tmp_path, monkeypatch, is_first_save
+):
+    path, replace = tmp_path / "last.ckpt", Path.replace
+    if not is_first_save:
+        save_step(path, 1)
+
+    def overtaken(source, target):
+        monkeypatch.undo()
+        folder.sweep(tmp_path)
+        save_step(path, 2)
+        return replace(source, target)
+
+    monkeypatch.setattr(Path, "replace", overtaken)
+    save_step(path, 3)
+    assert verified_step(path) == 3
+    assert (len(list(tmp_path.iterdir())), len(list(path.iterdir()))) == (1, 2)

@@ -11,7 +11,8 @@ QUIET = {"accelerator": "cpu", "logger": False, "enable_progress_bar": False, "e
 
 @pytest.fixture
 def routed(monkeypatch):
-    for name in ("_find_last_checkpoints", "_link_checkpoint", "file_exists"):
+    asks = ("_find_last_checkpoints", "_link_checkpoint", "file_exists", "_should_remove_checkpoint")
+    for name in (*asks, "_save_topk_checkpoint", "_save_last_checkpoint"):
         monkeypatch.setattr(ModelCheckpoint, name, vars(ModelCheckpoint)[name])  # which puts it back afterwards
     return route_through
 

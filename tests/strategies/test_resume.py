@@ -267,6 +267,45 @@ def test_loaders_are_reloaded_in_the_epochs_of_the_unbroken_run(tmp_path):
     assert len(list(tmp_path.iterdir())) == 8
 
 
+class Normalised(training.LightningModule):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layers = torch.nn.Sequential(torch.nn.BatchNorm1d(2), torch.nn.Linear(2, 2))
+
+    def on_train_start(self):
+        self.at_start = self.layers[0].running_mean.tolist()
+
+    def training_step(self, batch):
+        return self.layers(batch).square().mean()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+def fit_normalised(steps, *callbacks, path=None, **layout):
+    trainer = training.trainer(*callbacks, layout=layout, max_steps=steps, use_distributed_sampler=False)
+    trainer.fit(Normalised(), DataLoader(torch.arange(16.0).view(8, 2) + 100 * training.rank(), 2), ckpt_path=path)
+    return trainer
+
+
+def resume_own_buffers(root):
+    saver = ModelCheckpoint(root, "{step}", every_n_train_steps=2, save_top_k=-1)
+    unbroken, resumed = fit_normalised(3, saver, async_checkpoint=True), fit_normalised(3, path=root / "step=2.ckpt")
+    assert not training.differences(training.state(unbroken), training.state(resumed))
+    return resumed.lightning_module.at_start
+
+
+def buffers_at_start(root):
+    return fit_normalised(3, path=root / "step=2.ckpt").lightning_module.at_start
+
+
+def test_each_rank_resumes_with_its_own_buffers_and_a_new_rank_with_those_of_an_old_one(tmp_path):
+    first, second = ranks.run(2, resume_own_buffers, tmp_path)
+    assert first != second
+    assert ranks.run(3, buffers_at_start, tmp_path) == [first, second, first]
+
+
 class Backboned(training.LightningModule):
     def __init__(self):
         super().__init__()
