@@ -32,7 +32,7 @@ CAUSES = {
     "recompute_mismatch": (
         "activation checkpointing recomputed something other than the forward pass",
         "A block must do the same both times. Set use_cache=False, since a key/value cache grows on the second pass. "
-        "Turn on either the model's checkpointing or FSDP's, not both, and try use_reentrant=True under ZeRO-3. "
+        "Turn on either the model's checkpointing or FSDP's, not both. Under FSDP1 or ZeRO-3, try use_reentrant=True. "
         "Otherwise look for branches on changing state and for contexts that end before backward.",
     ),
     "attention_overflow": (

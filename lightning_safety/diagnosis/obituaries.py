@@ -40,7 +40,13 @@ OBITUARIES: dict[tuple[str, Weight], list[str]] = {
         "]Killed\n",
         ": Killed\n",
     ],
-    ("shared_memory", Weight.SUSPECT): [f"{_CHILD} -7", "Signal 7 (SIGBUS) received", "Bus error (core dumped)"],
+    ("shared_memory", Weight.SUSPECT): [
+        f"{_CHILD} -7",
+        "failed (exitcode -7) local_rank {ranks}",
+        "exits with return code -7",
+        "Signal 7 (SIGBUS) received",
+        "Bus error (core dumped)",
+    ],
     ("hardware", Weight.OUTSIDE): ["DUE TO NODE FAILURE", "error Node failure on", "Killing JobId=# on failed node"],
     ("preempted", Weight.OUTSIDE): [
         f"{_CANCELLED} DUE TO PREEMPTION",
@@ -69,6 +75,7 @@ OBITUARIES: dict[tuple[str, Weight], list[str]] = {
         "Segmentation fault",
         "failed (exitcode -11) local_rank {ranks}",
         "SIGSEGV) received",
+        "died with Signals.SIGSEGV",
         "exits with return code -11",
         "Illegal instruction (core dumped)",
     ],

@@ -196,6 +196,7 @@ PHRASES: dict[tuple[str, Weight], list[str]] = {
         "does not match the world size",
         "in your SLURM bash script, but this variable is not supported",
         "no socket interface found",
+        "ranks has already checked in",
         "EADDRINUSE",
         "system not yet initialized",
         "Driver/library version mismatch",
@@ -208,6 +209,7 @@ PHRASES: dict[tuple[str, Weight], list[str]] = {
         "pthread_create failed",
         "libgomp Thread creation failed",
     ],
+    ("launch_config", SUSPECT): ["NCCL error in * invalid usage"],
     ("launch_config", OUTSIDE): [
         "clients joined",
         "Timed out initializing process group",

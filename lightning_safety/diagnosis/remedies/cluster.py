@@ -32,8 +32,8 @@ REMEDIES = {
             "--main_process_port), or kill the earlier run that holds this one: `lsof -i :PORT` names it. Under SLURM, "
             "start one torchrun on each node, not one for each GPU."
         ),
-        ("Duplicate GPU detected",): (
-            "Two ranks took the same GPU. Start no more ranks on a node than it has GPUs (--nproc-per-node, devices), "
+        ("Duplicate GPU detected", "invalid usage"): (
+            "Two ranks seem to share a GPU. Start no more ranks on a node than it has GPUs (--nproc-per-node), "
             "call torch.cuda.set_device(LOCAL_RANK) before the first collective, and let every rank see all of the "
             "node's GPUs: do not narrow CUDA_VISIBLE_DEVICES, and under SLURM use --gpus-per-node, not --gpus-per-task."
         ),
@@ -55,6 +55,10 @@ REMEDIES = {
             "Start the script with torchrun or srun, which provide RANK, WORLD_SIZE and MASTER_ADDR, and make no "
             "distributed call (a DistributedSampler is one) before init_process_group. In Lightning, move such code "
             "to setup() or train_dataloader(); for one process, guard it with torch.distributed.is_initialized()."
+        ),
+        ("has already checked in",): (
+            "Two processes have the same rank. Give each node its own node rank, and start one launcher on each: under "
+            "SLURM, either srun with one task for each GPU, or torchrun with one task for each node."
         ),
         ("no socket interface found",): (
             "NCCL_SOCKET_IFNAME names no interface of this node. Set it to one that `ip addr` lists, or unset it."
@@ -194,6 +198,11 @@ REMEDIES = {
         ("DataLoader worker * exited unexpectedly",): (
             "Run with num_workers=0 to see the worker's own error. If there is none, it lacked memory: lower "
             "num_workers, enlarge /dev/shm (--shm-size), or ask for more."
+        ),
+        ("Segmentation fault", "SIGSEGV", "-11"): (
+            "Native code crashed; run with PYTHONFAULTHANDLER=1 to see where. Usually an extension was built for "
+            "another torch or CUDA: reinstall it, and unset LD_LIBRARY_PATH. If it is NCCL at the start, upgrade it, "
+            "or set NCCL_P2P_DISABLE=1; if it is a loader worker, try num_workers=0."
         ),
         ("Illegal instruction",): (
             "A library was built for a newer CPU than this node's. Rebuild it there, and delete what another kind of "
