@@ -6,21 +6,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
+Hooks = tuple[dict[int, Any] | None, dict[int, Any] | None]
+
 ATTENTION_OPERATORS = {
     getattr(torch.ops.aten, f"_scaled_dot_product_{kernel}").default
     for kernel in ("flash_attention", "flash_attention_for_cpu", "efficient_attention", "cudnn_attention")
 }
-_COUNT = "lightning_safety.count"
-_STEPS_AFTER_THE_MEAN = 4  # a model may still cast its cross-entropy, scale it and add an auxiliary loss
 
 
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def edits(tensor: Tensor) -> int:
-    """How often the tensor was changed in place."""
-    return tensor._version
+def edits(tensor: Tensor) -> tuple[int, int]:
+    """How often the tensor was changed in place, and how often its local part, if it is a DTensor."""
+    return tensor._version, getattr(tensor, "_local_tensor", tensor)._version
 
 
 def scale_all(tensors: Sequence[Tensor], factor: Tensor) -> None:
@@ -29,21 +29,19 @@ def scale_all(tensors: Sequence[Tensor], factor: Tensor) -> None:
         torch._foreach_mul_(list(tensors), factor.to(tensors[0].device))
 
 
-def note_count(mean: Tensor, count: Tensor) -> Tensor:
-    """Let ``cross_entropy_count`` find the count behind a mean that torch's cross-entropy did not take."""
-    if mean.grad_fn is not None:
-        mean.grad_fn.metadata[_COUNT] = count  # type: ignore[index]
-    return mean
+def gradient_hooks(tensor: Tensor) -> Hooks:
+    """Those of ``register_hook``, and those of ``register_post_accumulate_grad_hook``."""
+    return tensor._backward_hooks, tensor._post_accumulate_grad_hooks
 
 
-def cross_entropy_count(loss: Tensor) -> Tensor | None:
-    """The number that torch's cross-entropy divided by on the way to ``loss``, if it was involved."""
-    nodes: list[Any] = [loss.grad_fn]
-    for _ in range(_STEPS_AFTER_THE_MEAN):
-        for node in nodes:
-            if node is not None and _COUNT in node.metadata:
-                return node.metadata[_COUNT]
-            if type(node).__name__.startswith("NllLoss") and node._saved_reduction == 1:
-                return node._saved_total_weight
-        nodes = [earlier for node in nodes if node is not None for earlier, _ in node.next_functions]
-    return None
+def set_gradient_hooks(tensor: Tensor, hooks: Hooks) -> None:
+    """Take over the very dictionaries of another tensor, so that the hooks' handles still remove them."""
+    for name, kept in zip(("_backward_hooks", "_post_accumulate_grad_hooks"), hooks, strict=True):
+        if kept:
+            setattr(tensor, name, kept)
+
+
+def was_unscaled(scaler: torch.amp.GradScaler, optimizer: Any) -> bool:
+    """Whether somebody has called ``scaler.unscale_(optimizer)`` in this step."""
+    state = scaler._per_optimizer_states.get(id(optimizer)) if scaler.is_enabled() else None
+    return state is not None and state["stage"].name == "UNSCALED"

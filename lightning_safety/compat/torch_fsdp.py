@@ -28,10 +28,49 @@ def leave(unit: Any, output: Any) -> Any:
     return unit._get_fsdp_state()._post_forward(unit, (), output)
 
 
-def trained_dtypes(unit: Any) -> set[torch.dtype]:
+def records(unit: Any) -> list[Any]:
+    """What FSDP keeps for each of the unit's parameters."""
     group = unit._get_fsdp_state()._fsdp_param_group
-    shards = (weight.sharded_param for weight in (group.fsdp_params if group else ()))
-    return {shard.dtype for shard in shards if shard.requires_grad}
+    return group.fsdp_params if group else []
+
+
+def shards(unit: Any) -> list[nn.Parameter]:
+    return [weight.sharded_param for weight in records(unit)]
+
+
+def copies(unit: Any) -> dict[nn.Parameter, nn.Parameter]:
+    """The gathered copy of each shard, once there has been one. It has values only while the unit is gathered."""
+    return {w.sharded_param: w._unsharded_param for w in records(unit) if hasattr(w, "_unsharded_param")}
+
+
+def replacements(unit: Any) -> Iterator[nn.Parameter]:
+    """Parameters that somebody has put in the place of the unit's."""
+    for weight in records(unit):
+        found = weight._module_info.module._parameters.get(weight._module_info.param_name)
+        if not (found is None or found is weight.sharded_param or found is vars(weight).get("_unsharded_param")):
+            yield found
+
+
+def is_gathered(unit: Any) -> bool:
+    group = unit._get_fsdp_state()._fsdp_param_group
+    return group is not None and group.is_unsharded
+
+
+def trained_dtypes(unit: Any) -> set[torch.dtype]:
+    return {shard.dtype for shard in shards(unit) if shard.requires_grad}
+
+
+def before_backward(unit: Any, notify: Callable[[], None]) -> None:
+    """Call ``notify`` whenever a backward pass reaches the unit, before FSDP gathers anything for it."""
+    if (group := unit._get_fsdp_state()._fsdp_param_group) is None:
+        return
+    gather = group.pre_backward
+
+    def pre_backward(*arguments: Any) -> None:
+        notify()
+        gather(*arguments)
+
+    group.pre_backward = pre_backward
 
 
 def expect_gradients(unit: Any) -> None:

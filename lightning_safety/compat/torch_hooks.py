@@ -1,7 +1,7 @@
-"""Hooks that take keyword arguments, and that leave like blocks alike to the compiler.
+"""A module's hooks: reading them, and adding ones that leave like blocks alike to the compiler.
 
-torch numbers its hooks, and the compiler of torch 2.7 makes a graph for each number. These all have the same one, so a
-module can have one of each kind.
+torch numbers its hooks, and the compiler of torch 2.7 makes a graph for each number. Ours all have the same one, so a
+module can have one of each kind. They take keyword arguments.
 """
 
 from collections.abc import Callable
@@ -18,3 +18,11 @@ def before_forward(module: nn.Module, hook: Callable[..., Any]) -> None:
 
 def after_forward(module: nn.Module, hook: Callable[..., Any]) -> None:
     module._forward_hooks[_NUMBER], module._forward_hooks_with_kwargs[_NUMBER] = hook, True
+
+
+def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def backward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    return [*module._backward_pre_hooks.values(), *module._backward_hooks.values()]

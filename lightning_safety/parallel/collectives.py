@@ -35,6 +35,17 @@ def exchange(tensor: Tensor, split: int, join: int, group: Group) -> Tensor:
     return tensor if group.size == 1 else _Exchange.apply(tensor, split, join, group.name, group.size)
 
 
+def with_true_gradient(tensor: Tensor, *groups: Group) -> Tensor:
+    """A tensor that all ranks have, whose gradient is to be the mean of theirs, and so the true one on each."""
+    return _MeanGradient.apply(tensor, groups)
+
+
+def mean(tensor: Tensor, *groups: Group) -> Tensor:
+    for group in groups:
+        tensor = total(tensor, group) / group.size
+    return tensor
+
+
 def piece(tensor: Tensor, dim: int, group: Group) -> Tensor:
     """This rank's piece, as a copy, so that the whole can be freed."""
     if group.size == 1:
@@ -82,6 +93,17 @@ class _Total(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
         return raw.all_reduce(gradient.contiguous(), ctx.group), None
+
+
+class _MeanGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, groups: tuple[Group, ...]) -> Tensor:
+        ctx.groups = groups
+        return tensor.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        return mean(gradient, *ctx.groups), None
 
 
 class _Gather(torch.autograd.Function):

@@ -11,6 +11,8 @@ from typing import Any
 from torch import nn
 
 from lightning_safety.compat.torch_autograd import edits
+from lightning_safety.compat.torch_dtensor import Watched
+from lightning_safety.parallel.writes import LOST
 
 
 @dataclass
@@ -54,6 +56,7 @@ class Copies:
         for weight in self._weights:
             weight.owner.register_parameter(weight.attribute, weight.shard)
             vars(weight.owner)[weight.attribute] = weight.copy
+            weight.copy.__class__ = Watched
 
     def show(self) -> None:
         """Make the copies the parameters, as FSDP and a model's forward expect."""
@@ -62,6 +65,7 @@ class Copies:
         self._hidden = False
         for weight in self._weights:
             vars(weight.owner).pop(weight.attribute, None)
+            weight.copy.__class__ = nn.Parameter
             weight.owner.register_parameter(weight.attribute, weight.copy)
             if weight.copy.requires_grad != weight.shard.requires_grad:  # one of them was frozen or thawed
                 weight.copy.requires_grad = weight.shard.requires_grad = not weight.trained
@@ -70,10 +74,7 @@ class Copies:
     def check(self) -> None:
         for weight in self._weights:
             if edits(weight.copy) != weight.copy_edits:
-                raise RuntimeError(
-                    f"{weight.name} was changed in place during a step, where it is a gathered copy, so the change "
-                    "would be lost. Change it between steps, as in on_train_batch_end, or make it a buffer."
-                )
+                raise RuntimeError(LOST.format(weight.name))
 
     def forget(self) -> None:
         self.show()

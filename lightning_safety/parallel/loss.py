@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from lightning_safety.compat.torch_autograd import note_count
+from lightning_safety.compat.torch_graph import note_count
 from lightning_safety.control.mesh import Mesh
 from lightning_safety.control.seeds import seeded
 from lightning_safety.parallel.collectives import total

@@ -4,23 +4,30 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
+from itertools import compress
 from threading import Timer
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from lightning_safety.compat import torch_fsdp
 from lightning_safety.compat.torch_autograd import in_backward
+from lightning_safety.compat.torch_dtensor import repair_data
 from lightning_safety.control.mesh import Mesh
 from lightning_safety.control.roll_call import Place, Report, checksum, roll_call
 from lightning_safety.control.seeds import draw_seed, seeded
+from lightning_safety.parallel.collectives import with_true_gradient
 from lightning_safety.parallel.copies import Copies
+from lightning_safety.parallel.gradient_hooks import hooks_called, is_hooked
+from lightning_safety.parallel.module_hooks import SplitViews
 from lightning_safety.parallel.options import Options
 from lightning_safety.parallel.shard import Root
 from lightning_safety.parallel.structure import Stack, find_models, has_forward
 from lightning_safety.parallel.turns import Tie, Turns
 from lightning_safety.parallel.unused import Usage
 from lightning_safety.parallel.wrapping import Forward, around
+from lightning_safety.parallel.writes import check_none_replaced, check_none_written
 
 _log = logging.getLogger(__name__)
 _PATIENCE_SECONDS = 10
@@ -48,16 +55,25 @@ class Session:
         blocks = [block for stack in stacks for block in stack.blocks.values()]
         self._units: list[Any] = [root, *blocks]
         self._turns = Turns(stacks, mesh)
-        self._usage = Usage(root, self._units, mesh)
-        self._in_step = self._in_call = self._gathered = self._finished = False
+        self._usage = Usage(self._units, mesh)
+        self.split_views = SplitViews(stacks, mesh, options)
+        self._in_step = self._in_call = self._gathered = self._finished = self.is_in_backward = False
+        self._audits = self._has_hooks = False
+        self._reached: list[nn.Module] | None = None  # by the side backward that is under way
+        self._differentiated_twice: list[Any] = []
+        self.parameters: list[nn.Parameter] = []  # as the optimizer has them
+        repair_data(record for unit in self._units for record in torch_fsdp.records(unit))
+        for block in blocks:
+            torch_fsdp.before_backward(block, partial(self._reach, block))
 
         inside_blocks = {module for block in blocks for module in block.modules()}
         outside_blocks = {name: module for name, module in root.module.named_modules() if module not in inside_blocks}
         self._copies = Copies(outside_blocks)
+        models = find_models(root.module)
         for module in outside_blocks.values():
             if has_forward(module) and next(module.parameters(), None) is not None:
-                around(module)(self._call)
-        for model in find_models(root.module):
+                around(module)(partial(self._forward, module in models))
+        for model in models:
             if model.can_generate():
                 around(model, "generate")(self._generate)
 
@@ -73,14 +89,18 @@ class Session:
         return nullcontext() if seed is None else seeded(seed, self.mesh.device)
 
     @contextmanager
-    def step(self, seed: int | None, backward_follows: bool = False) -> Iterator[None]:
-        """Make the weights outside the blocks whole, and give peers the same random numbers."""
-        self._in_step = True
+    def step(self, seed: int | None, backward_follows: bool = False, audits: bool = False) -> Iterator[None]:
+        """Make the weights outside the blocks whole, and give peers the same random numbers.
+
+        A step that ``audits`` compares all gathered weights with their shards, to find writes that leave no trace.
+        """
+        self._in_step, self._audits = True, audits
+        hooks = [block.register_forward_hook(self._audit, prepend=True) for block in self._units[1:] if audits]
         try:
             self._gather()
             with self.randomness(seed):
                 yield
-            self._copies.check()
+            self._check_copies()
             if not backward_follows:
                 self.rest()
         except BaseException:
@@ -88,30 +108,65 @@ class Session:
             self.rest()
             raise
         finally:
-            self._in_step = False
+            self._in_step = self._audits = False
+            for hook in hooks:
+                hook.remove()
 
     def wait_for_blocks(self) -> None:
         """Call before a collective of all ranks: one with blocks still to run needs this rank's shards to get there."""
-        if self._gathered and not self._finished:
+        if self._gathered and not self._finished and self.mesh.topology.data_size > 1:
             self._turns.finish()
 
-    def finish_forward(self, flag: bool = False) -> bool:
-        """Wait until every rank has run its last block. Returns whether all of them passed the flag."""
+    def finish_forward(self, vote: int = 0) -> bool:
+        """Wait until every rank has run its last block. Returns whether all of them passed the same 32-bit vote."""
         self._gather()
         self._finished = True
-        return self._turns.finish(flag)
+        payloads = self._turns.finish(2 * vote + any(map(is_hooked, self.parameters)))
+        self._has_hooks = any(payload % 2 for payload in payloads)  # loggers watch gradients on rank 0 alone
+        return all(payload // 2 == vote for payload in payloads)
 
     @contextmanager
     def backward(self, loss: Tensor, only_one: bool = True) -> Iterator[Tensor]:
         """Yields the tensor to call backward on. With ``only_one``, no later backward needs this step's forwards."""
         if ends := self._turns.loose_ends(with_results=only_one):
             loss = Tie.apply(loss, *ends)
-        self._copies.check()
+        self._check_copies()
         self._copies.forget()
         self._gathered = False
         self._notice_thawed_weights()
-        with self._usage.during_backward():
-            yield torch_fsdp.leave(self._root, loss)
+        hooked = list(map(is_hooked, self.parameters))
+        hooked = self.mesh.channel.any(hooked) if self._has_hooks or any(hooked) else hooked
+        with (
+            hooks_called(list(compress(self.parameters, hooked))),
+            self._usage.during_backward(self.parameters),
+            _kept_gathered(self._differentiated_twice),
+        ):
+            self.is_in_backward = True
+            try:
+                yield torch_fsdp.leave(self._root, loss)
+            finally:
+                self.is_in_backward = False
+        self._reshard(self._differentiated_twice)
+
+    @contextmanager
+    def side_backward(self, retain_graph: bool, create_graph: bool) -> Iterator[list[nn.Module]]:
+        """Goes around a backward that trains nothing, and after which the step goes on. Lists the blocks it reaches."""
+        self._gather()
+        reached = self._reached = []
+        try:
+            with _kept_gathered([self._root, *self._differentiated_twice]):
+                yield reached
+        finally:
+            self._reached = None
+        if reached:
+            torch_fsdp.enter(self._root)  # FSDP believes that the step is over
+            if create_graph:  # the new graph uses the blocks' weights, and has no hooks that would gather them
+                self._differentiated_twice += reached
+            if not retain_graph:
+                self._turns.forget_results()
+
+    def gathered_copies(self) -> dict[nn.Parameter, nn.Parameter]:
+        return {shard: copy for unit in self._units for shard, copy in torch_fsdp.copies(unit).items()}
 
     def rest(self, output: object = None) -> None:
         """Free all gathered weights, so that the module shows its sharded parameters again."""
@@ -120,8 +175,7 @@ class Session:
         self.wait_for_blocks()
         self._turns.loose_ends(with_results=False)
         self._release(output)
-        for unit in self._units:
-            unit.reshard()
+        self._reshard(self._units)
 
     def serve(self, place: Place) -> None:
         """Having no batch left, lend this rank's shards to the others until they have none either."""
@@ -131,7 +185,8 @@ class Session:
 
     def _gather(self) -> None:
         if not self._gathered:
-            self._usage.look()
+            check_none_replaced(self._root.module, self._units)
+            self.parameters = list(self._root.parameters())
             self._enter()
 
     def _enter(self) -> None:
@@ -145,6 +200,25 @@ class Session:
         torch_fsdp.leave(self._root, output)
         self._units[0].reshard()
 
+    def _reshard(self, units: list[Any]) -> None:
+        for unit in units:
+            unit.reshard()
+        self._differentiated_twice = []
+
+    def _reach(self, block: nn.Module) -> None:
+        if self._reached is not None:
+            self._turns.differentiate(block)
+            self._reached.append(block)
+
+    def _check_copies(self) -> None:
+        self._copies.check()
+        if self._audits and not self._copies.stale:
+            for unit in self._units:
+                self._audit(unit)
+
+    def _audit(self, unit: nn.Module, *_: Any) -> None:
+        check_none_written(self._root.module, unit)
+
     def _notice_thawed_weights(self) -> None:
         for unit in self._units:
             if coarse := torch_fsdp.trained_dtypes(unit) - {self.options.master_dtype}:
@@ -153,6 +227,19 @@ class Session:
                     f"{self.options.precision}. To thaw weights during a run, load the model with dtype=torch.float32."
                 )
             torch_fsdp.expect_gradients(unit)
+
+    def _forward(self, is_model: bool, inner: Forward, *args: Any, **kwargs: Any) -> Any:
+        if is_model and self.mesh.topology.peers > 1 and torch.is_grad_enabled():
+            # The user may read the gradient of an input, as adversarial training does.
+            args, kwargs = (
+                [self._with_true_gradient(x) for x in args],
+                {k: self._with_true_gradient(x) for k, x in kwargs.items()},
+            )
+        return self._call(inner, *args, **kwargs)
+
+    def _with_true_gradient(self, value: Any) -> Any:
+        needs_one = isinstance(value, Tensor) and value.requires_grad
+        return with_true_gradient(value, self.mesh.tensor, self.mesh.context) if needs_one else value
 
     def _call(self, inner: Forward, *args: Any, **kwargs: Any) -> Any:
         if (self._in_call and self._gathered) or in_backward():  # the latter under the user's own checkpointing
@@ -190,3 +277,17 @@ class Session:
     def _generate(self, inner: Forward, *args: Any, **kwargs: Any) -> Any:
         # Ranks that finish early sit in; transformers' own way would need every rank to generate equally often.
         return self._call(inner, *args, **(kwargs | {"synced_gpus": False}))
+
+
+@contextmanager
+def _kept_gathered(units: Sequence[Any]) -> Iterator[None]:
+    """Goes around a backward, in which these units have their weights from start to end."""
+    for unit in units:
+        if not torch_fsdp.is_gathered(unit):
+            unit.unshard()
+        unit.set_reshard_after_backward(False, recurse=False)
+    try:
+        yield
+    finally:
+        for unit in units:
+            unit.set_reshard_after_backward(True, recurse=False)

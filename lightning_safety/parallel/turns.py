@@ -14,11 +14,13 @@ from torch import Tensor, nn
 
 from lightning_safety.compat import torch_fsdp
 from lightning_safety.compat.torch_autograd import in_backward
+from lightning_safety.control.channel import name_ranks
 from lightning_safety.control.mesh import Mesh
-from lightning_safety.control.roll_call import Place, Report, roll_call
+from lightning_safety.control.roll_call import Place, RanksOutOfStep, Report, roll_call
 from lightning_safety.parallel.structure import Stack
 
-_DONE = 2**40  # above every wish for a block
+_DONE = 2**40  # above every wish for a block; a payload is added to it
+_IN_SIDE_BACKWARD = 2**50  # above that; the block that it has reached is added
 # FSDP reduces a block's gradients at once if its inputs need gradients too, and otherwise at the end of backward.
 _NO_GRADIENTS, _WEIGHT_GRADIENTS, _INPUT_GRADIENTS = _MODES = range(3)
 
@@ -41,11 +43,17 @@ class Turns:
                 block.register_forward_pre_hook(self._wait_for_turn, prepend=True, with_kwargs=True)
                 block.register_forward_hook(self._note_result)
 
-    def finish(self, flag: bool = False) -> bool:
-        """Sit in until every rank is done. Returns whether all of them passed the flag."""
-        if self._mesh.topology.data_size == 1:
-            return flag
-        return self._sit_in_until(_DONE + flag) > _DONE
+    def finish(self, payload: int = 0) -> list[int]:
+        """Sit in until every rank is done. Returns what each of them passed."""
+        return [wish - _DONE for wish in self._sit_in_until(_DONE + payload)]
+
+    def differentiate(self, block: nn.Module) -> None:
+        """A backward that is not the step's own has reached a block. No rank can sit in for that."""
+        self._sit_in_until(_IN_SIDE_BACKWARD + self._places[block])
+
+    def forget_results(self) -> None:
+        """A backward has freed their graph."""
+        self._results = []
 
     def loose_ends(self, with_results: bool) -> list[Tensor]:
         """What backward must reach even if this rank's loss does not depend on it, because another rank's may."""
@@ -67,11 +75,17 @@ class Turns:
         if self._granted is None and not in_backward():
             self._results += _needing_gradients([output])
 
-    def _sit_in_until(self, wish: int) -> int:
+    def _sit_in_until(self, wish: int) -> list[int]:
         while True:
-            first = min(report.wish for report in roll_call(self._mesh, Report(Place.FORWARD, wish=wish)))
+            wishes = [report.wish for report in roll_call(self._mesh, Report(Place.FORWARD, wish=wish))]
+            if (first := min(wishes)) != max(wishes) >= _IN_SIDE_BACKWARD:
+                ranks = [rank for rank, other in enumerate(wishes) if other == max(wishes)]
+                raise RanksOutOfStep(
+                    f"The ranks are out of step: only {name_ranks(ranks)} took torch.autograd.grad through this part "
+                    "of the model. The weights are sharded, so every rank must take it, through the same blocks."
+                )
             if first == wish or first >= _DONE:
-                return first
+                return wishes
             self._sit_in(*divmod(first, len(_MODES)))
 
     def _sit_in(self, index: int, mode: int) -> None:

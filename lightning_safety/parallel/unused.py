@@ -15,26 +15,19 @@ from lightning_safety.control.mesh import Mesh
 class Usage:
     """A weight that some ranks used counts as zero on the others. One that none used has no gradient, so no decay."""
 
-    def __init__(self, module: nn.Module, units: Sequence[nn.Module], mesh: Mesh) -> None:
-        self._module, self._mesh = module, mesh
+    def __init__(self, units: Sequence[nn.Module], mesh: Mesh) -> None:
+        self._mesh = mesh
         self._used: set[nn.Parameter] = set()
         if mesh.topology.world_size > 1:
             for unit in units:
                 torch_fsdp.reduce_missing_gradients(unit, self._used.add)
-        self._parameters: list[nn.Parameter] = []
-
-    def look(self) -> None:
-        """Call while no weight is gathered, when the module shows the parameters that the optimizer has."""
-        if self._mesh.topology.world_size > 1:
-            self._parameters = list(self._module.parameters())
 
     @contextmanager
-    def during_backward(self) -> Iterator[None]:
-        parameters = self._parameters
+    def during_backward(self, parameters: Sequence[nn.Parameter]) -> Iterator[None]:
         had_gradient = [parameter.grad is not None for parameter in parameters]
         self._used.clear()
         yield
-        if not parameters:
+        if self._mesh.topology.world_size == 1:
             return
         mine = [p in self._used if isinstance(p, DTensor) else p.grad is not None for p in parameters]
         for parameter, had, used in zip(parameters, had_gradient, self._mesh.channel.any(mine), strict=True):

@@ -1,6 +1,6 @@
 """From the loss to the optimizer step: weighting, loss scaling, clipping and skipping, the same on every rank."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -13,12 +13,12 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_safety.compat.lightning_trainer import before_optimizer_step
-from lightning_safety.compat.torch_autograd import edits, scale_all
+from lightning_safety.compat.torch_autograd import was_unscaled
 from lightning_safety.compat.torch_optimizers import one_mesh_per_group
 from lightning_safety.control.topology import Topology
-from lightning_safety.measure.gradients import GradientNorms, gradient_norms, local
+from lightning_safety.measure.gradients import GradientNorms, gradient_norms
 from lightning_safety.parallel.session import Session
-from lightning_safety.parallel.weighting import Window
+from lightning_safety.parallel.weighting import Window, local_gradients, scale_gradients
 from lightning_safety.strategies import remedies
 
 
@@ -32,7 +32,7 @@ class ShardedPrecision(Precision):
         self.scaler: torch.amp.GradScaler | None = getattr(chosen, "scaler", None)
         self._skipping = False
         self._settled: set[int] = set()
-        self._measured: tuple[list[object], GradientNorms] | None = None
+        self._before_clamping: Tensor | float = 0.0
 
     def attach(self, module: nn.Module, session: Session) -> None:
         self._module, self._session = module, session
@@ -53,7 +53,6 @@ class ShardedPrecision(Precision):
     @override
     def backward(self, tensor: Tensor, model: LightningModule, optimizer: Any, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
         self._settled.clear()
-        self._measured = None
         loss = tensor if self.scaler is None else self.scaler.scale(tensor)
         with self._session.backward(loss, only_one=model.automatic_optimization) as loss:
             model.backward(loss, *args, **kwargs)
@@ -70,9 +69,9 @@ class ShardedPrecision(Precision):
         self._skipping = False
         pending = [evaluate()]
         if self.scaler is not None:
-            self._update_scale(self.scaler, self._norm(optimizer))
+            self._update_scale(self.scaler, self._norm(optimizer) + self._before_clamping)
         self._settled.discard(id(optimizer))
-        self._measured = None
+        self._before_clamping = 0.0
         if self._skipping:
             return pending[0]
         # The step can only be left out once the gradients are known, so the closure's first result is ready-made.
@@ -80,11 +79,9 @@ class ShardedPrecision(Precision):
             return optimizer.step(closure=lambda: pending.pop() if pending else evaluate(), **kwargs)
 
     def gradient_norms(self) -> GradientNorms:
+        """Measured afresh each time: a hook can change gradients without leaving a trace."""
         parameters = {name: p for name, p in self._module.named_parameters() if p.requires_grad}
-        state: list[object] = [p.grad is not None and (id(p.grad), edits(p.grad)) for p in parameters.values()]
-        if self._measured is None or self._measured[0] != state:  # a hook may have changed the gradients since
-            self._measured = state, gradient_norms(parameters, self._session.mesh.device)
-        return self._measured[1]
+        return gradient_norms(parameters, self._session.mesh.device)
 
     def skip_step(self) -> None:
         self._skipping = True
@@ -92,14 +89,14 @@ class ShardedPrecision(Precision):
     @override
     def clip_grad_by_norm(self, optimizer: Optimizer, clip_val: float) -> None:
         self._settle(optimizer)
-        _scale(optimizer, (clip_val / (self._norm(optimizer) + 1e-6)).clamp(max=1))
+        scale_gradients(self.main_params(optimizer), (clip_val / (self._norm(optimizer) + 1e-6)).clamp(max=1))
 
     @override
     def clip_grad_by_value(self, optimizer: Optimizer, clip_val: float) -> None:
         self._settle(optimizer)
         if self.scaler is not None:
-            self._norm(optimizer)  # while an overflow still shows
-        for gradient in _local_gradients(optimizer):
+            self._before_clamping = self._norm(optimizer)  # while an overflow still shows
+        for gradient in local_gradients(self.main_params(optimizer)):
             gradient.clamp_(-clip_val, clip_val)
 
     @override
@@ -119,12 +116,11 @@ class ShardedPrecision(Precision):
             return
         self._settled.add(id(optimizer))
         factor = self.window.close()
-        if self.scaler is not None:
+        if self.scaler is not None and not was_unscaled(self.scaler, optimizer):
             loss_scale = self.scaler.scale(torch.ones((), device=self._session.mesh.device))
-            factor = (1 if factor is None else factor) / loss_scale
-        if factor is not None:
-            _scale(optimizer, factor)
-            self._measured = None
+            scale_gradients(self.main_params(optimizer), factor / loss_scale)
+        elif factor != 1:
+            scale_gradients(self.main_params(optimizer), torch.tensor(factor))
 
     def _norm(self, optimizer: Optimizer) -> Tensor:
         """The norm of the gradients that this optimizer owns."""
@@ -140,14 +136,3 @@ class ShardedPrecision(Precision):
         scaler.unscale_(torch.optim.SGD([stand_in]))
         scaler.update()
         self._skipping |= not norm.isfinite().item()
-
-
-def _local_gradients(optimizer: Optimizer) -> Iterator[Tensor]:
-    parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
-    return (local(parameter.grad).detach() for parameter in parameters if parameter.grad is not None)
-
-
-def _scale(optimizer: Optimizer, factor: Tensor) -> None:
-    gradients = list(_local_gradients(optimizer))
-    for device in {gradient.device for gradient in gradients}:  # two, with offload
-        scale_all([gradient for gradient in gradients if gradient.device == device], factor)

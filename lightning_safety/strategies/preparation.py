@@ -12,12 +12,13 @@ from torchmetrics import Metric
 
 from lightning_safety.compat.transformers_models import is_model
 from lightning_safety.control.mesh import Mesh
+from lightning_safety.parallel.handover import handed_over
 from lightning_safety.parallel.options import Options
 from lightning_safety.parallel.parallelize import parallelize
 from lightning_safety.parallel.session import Session
 from lightning_safety.parallel.shard import unshardable
 from lightning_safety.parallel.structure import find_models
-from lightning_safety.parallel.weighting import LabelCounter
+from lightning_safety.parallel.token_mean import LabelCounter
 from lightning_safety.preflight.verify import verify
 
 _KEY = "_fsdp2_safe"
@@ -65,7 +66,9 @@ def prepare(module: LightningModule, mesh: Mesh, options: Options, prove: bool) 
         if isinstance(metric, Metric):  # its states are neither parameters nor buffers
             metric.to(mesh.device)
     proofs = verify(module, mesh, options) if prove and mesh.topology.peers > 1 else []
-    prepared = vars(module)[_KEY] = Prepared(parallelize(module, mesh, options), LabelCounter(module), proofs)
+    with handed_over(module):
+        session = parallelize(module, mesh, options)
+    prepared = vars(module)[_KEY] = Prepared(session, LabelCounter(module), proofs)
     return prepared
 
 

@@ -2,7 +2,9 @@
 
 import math
 import numbers
+import zlib
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,8 +16,10 @@ from torch.distributed.tensor import DTensor
 from lightning_safety.compat.lightning_trainer import out_of_batches
 from lightning_safety.control.roll_call import Place, Report, roll_call
 from lightning_safety.parallel.session import Session
+from lightning_safety.parallel.token_mean import LabelCounter, TokenMean
 from lightning_safety.parallel.turns import Tie
-from lightning_safety.parallel.weighting import LabelCounter, Window
+from lightning_safety.parallel.user_autograd import UserAutograd
+from lightning_safety.parallel.weighting import Window, scale_gradients
 from lightning_safety.strategies import remedies
 
 
@@ -29,6 +33,9 @@ class Steps:
         self._given_weight: Tensor | None = None
         self._epoch: tuple[Place, int] | None = None
         self._announced: set[str] = set()
+        self._autograd = UserAutograd(session, partial(self.weigh, is_the_steps=False))
+        self._ends_epoch = False
+        self._batches = 0
 
     def start_loop(self) -> None:
         """Notice a rank whose iterable data set is empty, which no step would."""
@@ -48,6 +55,8 @@ class Steps:
         last = out_of_batches(trainer) and not trainer.predicting
         if trainer.training:
             last |= trainer.fit_loop.epoch_loop.batch_progress.current.ready + 1 == trainer.num_training_batches
+        self._ends_epoch = last
+        self._labels.begin(batch)
         seed = self._session.agree(self._place, batch, last, self._when)
         self._seed = None if seed is None else seed + self._session.mesh.topology.data_size
         with self._session.randomness(seed):
@@ -55,9 +64,10 @@ class Steps:
 
     def run(self, step: Callable[[], Any]) -> Any:
         automatic = self._trainer.training and self._trainer.lightning_module.automatic_optimization
-        self._labels.take()
         self._given_weight = None
-        with self._session.step(self._seed, backward_follows=automatic):
+        self._batches += self._trainer.training
+        audits = self._trainer.training and self._batches.bit_count() == 1  # the 1st, 2nd, 4th, 8th...
+        with self._session.step(self._seed, automatic, audits), self._autograd.supported():
             output = step()
             if output is None:
                 self._session.rest()
@@ -67,26 +77,37 @@ class Steps:
             self._serve_if_done()
         return output
 
-    def weigh(self, loss: Tensor) -> Tensor:
+    def weigh(self, loss: Tensor, is_the_steps: bool = True) -> Tensor:
         """End the forward pass, and give its loss the share that it has in the whole batch."""
         if isinstance(loss, DTensor):
             raise ValueError(remedies.PENALTY)
-        counted, given = self._labels.take(), self._given_weight
-        count = None if not self._by_token else counted if given is None else given.to(loss.device, non_blocking=True)
-        if not self._session.finish_forward(count is not None):
-            count = None
-        self._announce(count is not None, given is not None)
-        if count is not None and given is not None and given.item() == 0:
-            loss = Tie.apply(torch.zeros_like(loss, requires_grad=True), loss)  # 0/0, whose gradient is NaN too
+        size = self._trainer.accumulate_grad_batches if is_the_steps else 1
+        mean = self._token_mean(loss) if self._by_token else None
+        scale = None if mean is None else float(f"{mean.scale:.4g}")
+        if not self._session.finish_forward(vote=zlib.crc32(repr(scale).encode())):
+            scale = None
+        self._session.split_views.check(loss)
 
-        size = self._trainer.accumulate_grad_batches
-        if size > 1:
-            if self._trainer.fit_loop.epoch_loop.batch_idx % size == 0:
-                self._window.clear()  # as Lightning clears the gradients, also of a window that was broken off
-            factor = self._window.weigh(count, size)
-        else:
-            factor = None if count is None else self._window.weigh_alone(count)
-        return loss if factor is None else loss * factor
+        index = self._trainer.fit_loop.epoch_loop.batch_idx % size
+        if size > 1 and index == 0:
+            self._window.clear()  # as Lightning clears the gradients, also of a window that was broken off
+        is_weighted = scale is not None if size == 1 else self._window.accepts(scale)
+        self._announce(is_weighted, self._given_weight is not None)
+        if mean is None or scale is None or not is_weighted:
+            return loss
+        if mean.is_undefined:
+            loss = Tie.apply(torch.zeros_like(loss, requires_grad=True), loss)
+        if size == 1:
+            return loss * self._window.weigh_alone(mean.count)
+        factor, so_far = self._window.weigh(mean.count, scale, size, self._ends_epoch or index == size - 1)
+        if so_far is not None:
+            scale_gradients(self._session.parameters, so_far)
+        return loss * factor
+
+    def _token_mean(self, loss: Tensor) -> TokenMean | None:
+        if (given := self._given_weight) is None:
+            return self._labels.token_mean(loss)
+        return TokenMean(given.to(loss.device, non_blocking=True), is_undefined=not given)
 
     def _announce(self, weighted: bool, given: bool) -> None:
         if weighted:
@@ -95,7 +116,10 @@ class Steps:
         else:
             line = "by batch, a mean of means as under DDP"
             if self._by_token:
-                line += '. To weight by token, return {"loss": mean, "loss_weight": count} from training_step'
+                line += (
+                    ", since the loss is not known to be a token mean. If it is one, return "
+                    '{"loss": mean, "loss_weight": count} from training_step'
+                )
         if line not in self._announced:
             self._announced.add(line)
             rank_zero_info(f"fsdp2_safe  loss weighting: {line}")

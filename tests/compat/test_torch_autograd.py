@@ -1,19 +1,6 @@
 import torch
-import torch.nn.functional as F
 
-from lightning_safety.compat.torch_autograd import cross_entropy_count, edits, in_backward, note_count, scale_all
-
-
-def test_the_count_is_read_from_behind_a_cast_and_an_auxiliary_loss():
-    logits = torch.randn(4, 3, requires_grad=True)
-    loss = F.cross_entropy(logits, torch.tensor([0, -100, 2, 1])).double() + 0.1 * logits.square().mean()
-    assert cross_entropy_count(loss) == 3
-    assert cross_entropy_count(logits.mean()) is None
-
-
-def test_a_noted_count_is_found_like_torchs_own():
-    mean = note_count(torch.ones((), requires_grad=True) / 3, torch.tensor(3.0))
-    assert cross_entropy_count(mean.double() + 1) == 3
+from lightning_safety.compat.torch_autograd import edits, in_backward, scale_all
 
 
 def test_backward_is_told_from_forward():

@@ -4,24 +4,15 @@ from functools import partial
 
 import pytest
 import torch
-from lightning import LightningModule, Trainer
-from lightning.fabric.plugins.environments import LightningEnvironment
+from lightning import LightningModule
 from lightning.pytorch.utilities import grad_norm
 from torch import nn
-from torch.utils.data import default_collate
 from transformers.optimization import Adafactor
 
+from lightning_safety import GradientHealthMonitor
 from tests.support import models, parity, ranks
-from tests.support.layouts import TP
-
-
-def batches():
-    return parity.loader([default_collate(models.rows(2, seed=seed)) for seed in range(3)])
-
-
-class Base(parity.Task):
-    def __init__(self):
-        super().__init__(models.model())
+from tests.support.habits import Base, batches, compare
+from tests.support.layouts import SP, TP
 
 
 class ClearsInTheStep(Base):
@@ -93,15 +84,6 @@ class Thaws(Base):
         return parity.SGD(self.parameters())
 
 
-def compare(kind, tolerance=1e-3, **settings):
-    ours, plain = kind(), kind()
-    before = parity.whole_weights(plain)
-    parity.trainer(**settings).fit(ours, batches())
-    alone = {"accelerator": "cpu", "devices": 1, "plugins": [LightningEnvironment()]}
-    Trainer(**alone, max_epochs=1, barebones=True).fit(plain, batches())
-    parity.assert_same_update(before, parity.whole_weights(ours), parity.whole_weights(plain), tolerance)
-
-
 @pytest.mark.parametrize("kind", [ClearsInTheStep, ClearsInAHook, AveragesATeacher, CopiesATeacher, Toggles])
 def test_what_a_step_does_to_its_parameters_reaches_the_real_ones(kind):
     ranks.run(2, compare, kind)
@@ -109,6 +91,126 @@ def test_what_a_step_does_to_its_parameters_reaches_the_real_ones(kind):
 
 def test_a_block_that_was_frozen_can_be_thawed_under_mixed_precision():
     ranks.run(2, compare, Thaws, 0.15, precision="bf16-mixed")
+
+
+def double_gradient(weight):
+    weight.grad.mul_(2)
+
+
+class Hooks(Base):
+    """Hooks that are not linear and need the whole gradient, from before and after the sharding."""
+
+    def __init__(self):
+        super().__init__()
+        self.model.model.layers[0].mlp.up_proj.weight.register_hook(lambda gradient: gradient / gradient.norm())
+        self.model.model.norm.weight.register_post_accumulate_grad_hook(double_gradient)
+        self.handle = self.model.lm_head.weight.register_hook(torch.zeros_like)
+        self.model.lm_head.weight.rate = 0.3
+
+    def on_train_start(self):
+        self.model.model.layers[1].self_attn.o_proj.weight.register_hook(lambda gradient: gradient.flip(1).sign())
+
+    def on_train_batch_end(self, *_):
+        self.handle.remove()
+
+    def configure_optimizers(self):
+        return parity.SGD([{"params": p, "lr": getattr(p, "rate", 0.1)} for p in self.parameters()])
+
+
+class WatchedOnOneRank(Base):
+    def on_train_start(self):
+        for parameter in self.parameters() if self.global_rank == 0 else ():
+            parameter.register_hook(lambda gradient: None)
+
+
+class AssignsData(Base):
+    """97 rows leave the second rank a padded shard."""
+
+    def __init__(self):
+        super().__init__()
+        self.model = models.model(vocab_size=97)
+
+    def training_step(self, batch):
+        kept = [parameter.data for parameter in self.parameters()]
+        self.model(**batch)
+        for parameter in self.parameters():
+            parameter.data = parameter.data * 0.5
+        with torch.no_grad():
+            target = self.model(batch["input_ids"]).logits
+        for parameter, data in zip(self.parameters(), kept, strict=True):
+            parameter.data = data
+        return (self.model(batch["input_ids"]).logits - target).square().mean()
+
+    def on_before_optimizer_step(self, _):
+        for parameter in self.parameters():
+            if parameter.grad is not None:
+                parameter.grad.data = parameter.grad.data.clamp(-0.01, 0.01)
+
+    def on_train_batch_end(self, *_):
+        for parameter in self.model.model.layers[0].parameters():
+            parameter.data = torch.linspace(-0.2, 0.2, parameter.numel()).view(parameter.shape)
+
+
+class WritesDataBetweenForwards(Base):
+    def training_step(self, batch):
+        self.model(**batch)
+        for parameter in self.parameters():
+            parameter.data.mul_(0.9)
+        return self.model(**batch).loss
+
+
+class KeepsAList(Base):
+    def __init__(self):
+        super().__init__()
+        self.listed = list(self.model.model.norm.parameters())
+
+    def on_before_optimizer_step(self, _):
+        nn.utils.clip_grad_norm_(self.listed, 0.01)
+        self.listed[0].data = self.listed[0].data + 0.1
+
+
+class ScalesGradients(Base):
+    def configure_callbacks(self):
+        return [GradientHealthMonitor()]
+
+    def on_before_optimizer_step(self, _):
+        for parameter in self.parameters():
+            parameter.grad.data.mul_(10)
+
+
+def compare_attachments(options):
+    compare(Hooks, options=options)
+    for kind in (WatchedOnOneRank, AssignsData, WritesDataBetweenForwards, KeepsAList):
+        compare(kind, options=options)
+    compare(ScalesGradients, options=options, gradient_clip_val=0.05)
+
+
+@pytest.mark.parametrize("options", [{}, SP], ids=["dp", "sp"])
+def test_what_is_attached_to_a_parameter_or_written_to_it_counts(options):
+    ranks.run(2, compare_attachments, options)
+
+
+class WritesDataByAttribute(Base):
+    def training_step(self, batch):
+        if self.global_step == 2:
+            self.model.lm_head.weight.data.mul_(0.5)
+        return self.model(**batch).loss
+
+
+def clamp_weight(module, _):
+    module.weight.data.clamp_(max=0.9)
+
+
+class WritesInABlock(Base):
+    def __init__(self):
+        super().__init__()
+        norm = self.model.model.layers[1].input_layernorm
+        norm.register_forward_pre_hook(clamp_weight)
+
+
+class Replaces(Base):
+    def on_train_batch_end(self, *_):
+        self.model.lm_head.weight = nn.Parameter(torch.zeros(96, 32))
 
 
 class WritesByAttribute(Base):
@@ -144,6 +246,9 @@ class Factors(Base):
 
 REMEDIES = [
     (WritesByAttribute, {}, {}, "model.lm_head.weight was changed in place"),
+    (WritesDataByAttribute, {}, {}, "model.lm_head.weight was changed in place"),
+    (WritesInABlock, {}, {}, "layers.1.input_layernorm.weight was changed in place"),
+    (Replaces, {}, {}, "model.lm_head.weight was replaced"),
     (Penalizes, {}, {}, "weight_decay"),
     (ReadsNorms, {}, {}, "GradientHealthMonitor"),
     (Clips, TP, {}, "self.clip_gradients"),

@@ -4,7 +4,9 @@ import logging
 from functools import partial
 
 import pytest
+import torch
 import torch.nn.functional as F
+from torch.utils.data import default_collate
 from transformers import AutoModelForMaskedLM, AutoModelForSeq2SeqLM, AutoModelForSequenceClassification
 
 from tests.support import models, parity, ranks
@@ -82,7 +84,78 @@ def announce(step):
 @pytest.mark.parametrize(("step", "said"), [(parity.model_loss, "by token"), (own_normalisation, "by batch")])
 def test_rank_zero_says_which_weighting_is_in_force(step, said):
     first, second = ranks.launch(2, announce, step)
+    assert (first.exitcode, second.exitcode) == (0, 0), first.output
     assert f"loss weighting: {said}" in first.output
     assert "2 ranks = data 2 x context 1 x tensor 1" in first.output
     assert "2 x LlamaDecoderLayer sharded" in first.output
     assert "fsdp2_safe" not in second.output
+
+
+def token_losses(model, batch, **options):
+    """As a step computes them that also has the model compute its loss, to log it."""
+    output, labels = model(**batch), batch["labels"][:, 1:]
+    return F.cross_entropy(output.logits[:, :-1].transpose(1, 2), labels, **options), labels != -100, output.loss
+
+
+def row_mean(model, batch):
+    losses, counted, _ = token_losses(model, batch, reduction="none")
+    return (losses.sum(1) / counted.sum(1)).mean()
+
+
+def preference_plus_imitation(model, batch):
+    losses, _, imitation = token_losses(model, batch, reduction="none")
+    return imitation - F.logsigmoid(losses[0].sum() / 10 - losses[1].sum() / 10)
+
+
+def weighted_by_hand(model, batch):
+    return model(**batch).loss * (batch["labels"] != -100).sum() / 20
+
+
+def smoothed(model, batch):
+    return token_losses(model, batch, label_smoothing=0.1)[0]
+
+
+def summed_and_divided(model, batch):
+    losses, counted, _ = token_losses(model, batch, reduction="none")
+    return (losses * counted).sum() / counted.sum().clamp(min=1)
+
+
+def labels_not_passed(model, batch):
+    logits = model(batch["input_ids"], attention_mask=batch["attention_mask"]).logits
+    return F.cross_entropy(logits[:, :-1].flatten(0, 1), batch["labels"][:, 1:].flatten())
+
+
+def two_passes(model, batch):
+    return (model(**batch).loss.mean() + 2 * model(**batch).loss) / 3
+
+
+def check_rules():
+    for step in (row_mean, preference_plus_imitation, weighted_by_hand):
+        check(step=step, mean_of_means=True, accumulate_grad_batches=2)
+    for step in (smoothed, summed_and_divided, labels_not_passed, two_passes):
+        check(step=step, rows=without_labels(models.rows(12), 2, 3), accumulate_grad_batches=2)
+
+
+def test_a_loss_is_weighted_by_token_if_it_is_a_token_mean_and_only_then():
+    ranks.run(2, check_rules)
+
+
+class Watches(parity.Task):
+    def on_train_start(self):
+        self.seen = []
+
+    def on_after_backward(self):
+        self.seen.append(self.model.lm_head.weight.grad.full_tensor().cpu())
+
+
+def check_sizes():
+    rows, plain = models.rows(12), models.model()
+    module = parity.assert_parity(task=Watches, rows=rows, accumulate_grad_batches=3)
+    assert len(module.seen) == 3
+    for done, seen in enumerate(module.seen, 1):
+        loss = parity.model_loss(plain, default_collate(rows[: 4 * done])) * done / 3
+        torch.testing.assert_close(seen, *torch.autograd.grad(loss, plain.lm_head.weight))
+
+
+def test_after_each_backward_the_gradients_are_their_share_of_the_mean_so_far():
+    ranks.run(2, check_sizes)

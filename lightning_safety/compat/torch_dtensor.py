@@ -1,0 +1,97 @@
+"""Making ``x.data`` work on DTensors as it does on plain tensors.
+
+torch takes ``x.data = y`` without an error, but leaves the local part of ``x`` as it was. And an edit of ``x.data``
+leaves no trace, so nobody could tell that a gathered copy of ``x`` has gone stale.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+_STOCK: Any = vars(torch._C.TensorBase)["data"]
+_records: WeakValueDictionary[int, Any] = WeakValueDictionary()  # FSDP's, by the id of their shard
+
+
+def own_part(whole: Tensor, like: DTensor, dims: Iterable[int] | None = None) -> Tensor:
+    """This rank's part of a tensor, were it spread as ``like`` is along these dimensions of its mesh, or along all."""
+    mesh = like.device_mesh
+    for dim in sorted(range(mesh.ndim) if dims is None else dims, reverse=True):  # FSDP cuts what was split before
+        if (axis := getattr(like.placements[dim], "dim", None)) is not None:
+            width = -(-whole.shape[axis] // mesh.size(dim))
+            start = min(width * mesh.get_local_rank(dim), whole.shape[axis])
+            whole = whole.narrow(axis, start, min(width, whole.shape[axis] - start))
+    return whole
+
+
+def spread_like(whole: Tensor, like: DTensor) -> DTensor:
+    """A tensor that all ranks have, as a DTensor with the layout and the device of another. It sends nothing."""
+    spread = torch.empty_like(like, requires_grad=False)
+    spread._local_tensor.copy_(own_part(whole.detach(), like))  # type: ignore[attr-defined]
+    return spread  # type: ignore[return-value]
+
+
+def full(tensor: Tensor) -> Tensor:
+    """The whole of a tensor, on the device of its mesh even if it is offloaded. A collective call."""
+    return tensor.to(tensor.device_mesh.device_type).full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def repair_data(records: Iterable[Any]) -> None:
+    """From now on, in this process. ``records`` are FSDP's, which must follow when their shard gets new contents."""
+    _records.update({id(record.sharded_param): record for record in records})
+    DTensor.data = property(_get_data, _set_data)  # type: ignore[assignment]
+
+
+def _record_of(tensor: DTensor) -> Any:
+    record = _records.get(id(tensor))
+    return record if record is not None and record.sharded_param is tensor else None
+
+
+def _get_data(self: DTensor) -> Tensor:
+    return _STOCK.__get__(self) if _record_of(self) is None else self.detach()
+
+
+@torch.no_grad()
+def _set_data(self: DTensor, new: Tensor) -> None:
+    record = _record_of(self)
+    if (new.shape, new.dtype) != (self.shape, self.dtype):
+        if record is None:
+            return _STOCK.__set__(self, new)
+        raise ValueError(
+            f"A sharded parameter of {tuple(self.shape)} in {self.dtype} cannot take .data of {tuple(new.shape)} in "
+            f"{new.dtype}. Change shapes and dtypes before the module is sharded: in __init__ or configure_model."
+        )
+    if not (isinstance(new, DTensor) and (new.device_mesh, new.placements) == (self.device_mesh, self.placements)):
+        new = spread_like(full(new), self)
+    # The old contents are let go of, not overwritten: the caller may keep them, to put them back later.
+    local = new._local_tensor.detach().to(self._local_tensor.device)
+    self._local_tensor = local if record is None else _adopt(record, local)
+    torch.autograd.graph.increment_version(self)
+    return None
+
+
+def _adopt(record: Any, local: Tensor) -> Tensor:
+    """FSDP sends a flat buffer, padded to the size of the largest shard, of which the local part is a view."""
+    size, dim = record.padded_sharded_param_size, record.fsdp_placement.dim
+    fits = local.is_contiguous() and local.untyped_storage().nbytes() == size.numel() * local.itemsize
+    if fits and not local.storage_offset() and (local.is_pinned() or not record.pin_memory):
+        record._sharded_param_data = local.as_strided((size.numel(),), (1,))
+        return local
+    padded = torch.zeros(size, dtype=local.dtype, device=local.device, pin_memory=record.pin_memory)
+    record._sharded_param_data = padded.view(-1)
+    return padded.narrow(dim, 0, local.shape[dim]).copy_(local) if local.numel() else local
+
+
+class Watched(nn.Parameter):
+    """A class to give a plain parameter for a while, so that writes through ``.data`` count as edits."""
+
+    @property  # type: ignore[override]
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, new: Tensor) -> None:
+        self.detach().copy_(new)

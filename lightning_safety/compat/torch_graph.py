@@ -1,0 +1,149 @@
+"""Reading autograd's graph, and being told when its engine runs."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
+
+Number = float | Tensor
+
+_COUNT = "lightning_safety.count"
+_MEAN, _SUM = 1, 2  # the reductions of torch's losses
+_SAME_VALUE = ("ToCopy", "Clone", "View", "UnsafeView", "Squeeze", "Unsqueeze", "Alias", "NanToNum")
+_STEPS_AFTER_THE_MEAN = 4  # a model may still cast its cross-entropy, scale it and add an auxiliary loss
+
+
+class Term(NamedTuple):
+    """One summand of a loss: a sum over elements, times the factors and over the divisors."""
+
+    node: Any
+    factors: tuple[Number, ...] = ()
+    divisors: tuple[Number, ...] = ()
+    count: Tensor | None = None  # if ``node`` is a mean over labels: their number, which is not among the divisors
+
+
+def note_count(mean: Tensor, count: Tensor | None) -> Tensor:
+    """Mark a loss as a mean over ``count`` labels, or with None as one that is not to be looked into."""
+    if mean.grad_fn is not None:
+        mean.grad_fn.metadata[_COUNT] = count  # type: ignore[index]
+    return mean
+
+
+def is_noted(node: Any) -> bool:
+    return _COUNT in node.metadata
+
+
+def cross_entropy_count(loss: Tensor) -> Tensor | None:
+    """The number that torch's cross-entropy divided by on the way to ``loss``, if it was involved."""
+    for node in _near(loss.grad_fn):
+        if is_noted(node):
+            return node.metadata[_COUNT]
+        if _is_cross_entropy(node) and node._saved_reduction == _MEAN:
+            return node._saved_total_weight
+    return None
+
+
+def cross_entropy_labels(term: Term) -> Tensor | None:
+    """Which of its targets count, if the term sums a cross-entropy."""
+    node = next(filter(_is_cross_entropy, _near(term.node)), None)
+    if node is None:
+        return None
+    ignored = node._saved_ignore_index
+    return node._saved_target != (ignored - 2**64 if ignored >= 2**63 else ignored)  # torch reports it unsigned
+
+
+def terms(loss: Tensor) -> list[Term] | None:
+    """A loss of one element as a weighted sum of reductions. None if it is anything else, such as their product."""
+    found, pending = [], [Term(loss.grad_fn)]
+    while pending:
+        term = pending.pop()
+        if term.node is None or (inner := _unfold(term)) is None:
+            return None
+        for part, is_final in inner:
+            (found if is_final else pending).append(part)
+    return found
+
+
+def _unfold(term: Term) -> list[tuple[Term, bool]] | None:
+    """The summands of one node, and for each whether it is a reduction."""
+    node, factors, divisors, _ = term
+    kind = type(node).__name__.partition("Backward")[0]
+    first, second, *_ = [earlier for earlier, _ in node.next_functions] + [None, None]
+    if is_noted(node):
+        return None if (count := node.metadata[_COUNT]) is None else [(term._replace(count=count), True)]
+    if _is_cross_entropy(node) and node._saved_reduction in (_MEAN, _SUM):
+        return [(term._replace(count=node._saved_total_weight if node._saved_reduction == _MEAN else None), True)]
+    if kind in ("Sum", "Mean") and (size := math.prod(node._saved_self_sym_sizes)) != 1:
+        return [(term._replace(divisors=(*divisors, size) if kind == "Mean" else divisors), True)]
+    if kind in ("Sum", "Mean", *_SAME_VALUE):
+        inner = [Term(first, factors, divisors)]
+    elif kind in ("Add", "Sub"):
+        weight = getattr(node, "_saved_alpha", 1) * (1 if kind == "Add" else -1)
+        inner = [Term(first, factors, divisors), Term(second, (*factors, weight), divisors)]
+    elif kind in ("Neg", "Rsub") and second is None:
+        inner = [Term(first, (*factors, -1), divisors)]
+    elif kind == "Mul" and None in (first, second):
+        inner = [Term(first or second, (*factors, node._saved_other if first else node._saved_self), divisors)]
+    elif kind == "Div" and second is None:
+        inner = [Term(first, factors, (*divisors, node._saved_other))]
+    else:
+        return None
+    return [(part, False) for part in inner if part.node is not None]
+
+
+def _is_cross_entropy(node: Any) -> bool:
+    return type(node).__name__.startswith("NllLoss")
+
+
+def _near(start: Any) -> Iterator[Any]:
+    nodes = [start] if start is not None else []
+    for _ in range(_STEPS_AFTER_THE_MEAN):
+        yield from nodes
+        nodes = [earlier for node in nodes for earlier, _ in node.next_functions if earlier is not None]
+
+
+def leaves(outputs: Iterable[Any]) -> Iterator[Tensor]:
+    """The tensors in which a backward from ``outputs`` would leave a gradient."""
+    pending, seen = [output.grad_fn if isinstance(output, Tensor) else output.node for output in outputs], {None}
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            pending += (earlier for earlier, _ in node.next_functions)
+            if hasattr(node, "variable"):
+                yield node.variable
+
+
+class Pass(NamedTuple):
+    """One call of ``Tensor.backward``, ``autograd.backward`` or ``autograd.grad``."""
+
+    outputs: tuple[Any, ...]
+    gradients: tuple[Any, ...]
+    retain_graph: bool
+    create_graph: bool
+    inputs: tuple[Any, ...]
+    allow_unreachable: bool
+    accumulate_grad: bool  # False for ``autograd.grad``
+
+
+@contextmanager
+def engine_intercepted(around: Callable[[Callable[[Pass], Any], Pass], Any]) -> Iterator[None]:
+    """Within the block, every backward pass is a call of ``around(run, its_arguments)``."""
+    engine = torch.autograd._engine_run_backward  # all public ways lead here, however they were imported
+
+    def run(given: Pass) -> Any:
+        return engine(*given[:5], allow_unreachable=given.allow_unreachable, accumulate_grad=given.accumulate_grad)
+
+    def intercept(*args: Any, **kwargs: Any) -> Any:
+        given = Pass(*args, **kwargs)
+        is_traced = any(isinstance(output, Tensor) and is_fake(output) for output in given.outputs)  # by the compiler
+        return run(given) if is_traced else around(run, given)
+
+    torch.autograd._engine_run_backward = intercept  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        torch.autograd._engine_run_backward = engine
