@@ -32,12 +32,12 @@ class Results:
         self._fresh: set[str] = set()
 
     @contextmanager
-    def held_back(self, before_epoch_is_read: Callable[[], None]) -> Iterator[None]:
+    def held_back(self, before_read: Callable[[], None]) -> Iterator[None]:
         """Within the block, ``sync_dist=True`` starts no collective, and leaves the value pending."""
 
         def read(metrics: Callable[[bool], Any], on_step: bool) -> Any:
-            if not on_step and not self._trainer.interrupted:
-                before_epoch_is_read()
+            if not self._trainer.interrupted:  # the other ranks may be gone
+                before_read()
             return metrics(on_step)
 
         trainer, training = self._trainer, self._trainer.fit_loop.epoch_loop

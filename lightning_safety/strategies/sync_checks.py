@@ -36,10 +36,10 @@ class SyncChecks:
         self._results = Results(trainer)
         self._undo, self._until_next_check = ExitStack(), ExitStack()
         self._optimizers: list[Optimizer] = []
-        self._has_stepped = False
+        self._is_optimizing = self._has_stepped = False
         self._announced: set[str] = set()
 
-        self._undo.enter_context(self._results.held_back(self._sync_for_reader))
+        self._undo.enter_context(self._results.held_back(self._before_read))
         for point in points.before_metrics_are_collected(trainer):
             self._intercept(point, partial(_before, self._sync))
         self._intercept(points.end_of_batches(trainer), partial(_after, self._sync))
@@ -72,6 +72,11 @@ class SyncChecks:
             self._trainer.should_stop = True
         return reports
 
+    def _warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._announced:
+            self._announced.add(topic)
+            rank_zero_warn(message)
+
     @property
     def _when(self) -> str:
         return f" at step {self._trainer.global_step}"
@@ -80,12 +85,22 @@ class SyncChecks:
 
     def _sync(self) -> None:
         """All ranks come here. One that reads an epoch's values on its way gets them from those that are waiting."""
-        while any(report.wish for report in self._sync_once(self._logging_place)):
+        place = Place.BATCH_END if self._results.on_step else Place.EPOCH_END
+        while any(report.wish for report in self._sync_once(place)):
             pass
 
-    def _sync_for_reader(self) -> None:
-        while self._results.pending():
-            self._sync_once(self._logging_place, wish=True)
+    def _before_read(self) -> None:
+        """In a batch the reader may be alone while the others go on into backward, so it cannot start a collective."""
+        if not self._results.on_step:
+            while self._results.pending():
+                self._sync_once(Place.EPOCH_END, wish=True)
+        elif self._is_optimizing and self._results.pending():
+            self._warn_once(
+                "reader",
+                "The Trainer's metrics were read in the middle of a step, where a value that it has logged with "
+                "sync_dist=True is still this rank's own. Read them in on_train_batch_end, or get the mean at once "
+                "from self.trainer.strategy.reduce(value.detach().clone()).",
+            )
 
     def _sync_once(self, place: Place, **fields: int) -> list[Report]:
         pending = self._results.pending()
@@ -95,10 +110,6 @@ class SyncChecks:
         sync_values(self._results, pending, self._mesh)
         return reports
 
-    @property
-    def _logging_place(self) -> Place:
-        return Place.BATCH_END if self._results.on_step else Place.EPOCH_END
-
     # The optimizer's step
 
     def _optimize(self, run: Callable[..., Any], *args: Any) -> Any:
@@ -106,8 +117,9 @@ class SyncChecks:
             if optimizer not in self._optimizers:
                 self._optimizers.append(optimizer)
                 self._intercept((optimizer, "step"), partial(self._step, optimizer))
-        self._has_stepped = False
+        self._is_optimizing, self._has_stepped = True, False
         output = run(*args)
+        self._is_optimizing = False
         if not (self._has_stepped and self._trainer.lightning_module.automatic_optimization):
             self._sync()
         return output
@@ -155,16 +167,12 @@ class SyncChecks:
             if len({ascii(values.get(name)) for values in everyone}) > 1:
                 mean = sum(held := [values[name] for values in everyone if name in values]) / len(held)
                 chosen[name] = torch.tensor(mean, device=self._mesh.device)
-                self._announce(user, name)
+                self._warn_once(
+                    user,
+                    f"The metric {name} differs between the ranks, so {user} gets its mean on all of them. To choose "
+                    "the reduction yourself, log it with sync_dist=True.",
+                )
         return chosen
-
-    def _announce(self, user: str, name: str) -> None:
-        if user not in self._announced:
-            self._announced.add(user)
-            rank_zero_warn(
-                f"The metric {name} differs between the ranks, so {user} gets its mean on all of them. To choose "
-                "the reduction yourself, log it with sync_dist=True."
-            )
 
     def _is_validation_due(self, by_own_clock: Callable[..., bool], *args: Any) -> bool:
         return any(report.wish for report in self._check(Place.LOOP, wish=by_own_clock(*args)))

@@ -76,6 +76,17 @@ def keys_of_a_step():
         assert (metrics["turn_epoch"], metrics["late"]) == (1.5, 4)
 
 
+def a_step_that_one_rank_reads_early():
+    def step(self, batch, batch_idx):
+        self.log("x", float(rank()), sync_dist=True)
+        assert rank() or self.trainer.callback_metrics["x"] == 0
+        return self.loss(batch)
+
+    with lines.warned_of("still this rank's own") as warnings:
+        assert floats(fit(lines.module(training_step=step)).callback_metrics) == {"x": 0.5}
+    assert len(warnings) == (rank() == 0)
+
+
 def an_epoch_that_one_rank_reads_early():
     class ProgressBar(Callback):
         def on_train_epoch_end(self, trainer, module):
@@ -232,7 +243,7 @@ def run_all(*cases):
 
 def test_logged_values_are_matched_by_their_keys():
     cases = keys_of_an_epoch, keys_of_several_loaders, keys_of_a_step, an_epoch_that_one_rank_reads_early
-    ranks.run(2, run_all, *cases, torchmetrics_objects, one_key_with_two_reductions)
+    ranks.run(2, run_all, *cases, a_step_that_one_rank_reads_early, torchmetrics_objects, one_key_with_two_reductions)
 
 
 def test_all_ranks_step_validate_save_and_stop_alike():
