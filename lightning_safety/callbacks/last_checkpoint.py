@@ -79,8 +79,8 @@ def save_last(trainer: Trainer) -> str:
         "step": torch.tensor(trainer.global_step),
     }
     resumed = os.fspath(trainer.ckpt_path or "")  # after a requeue, a link to the one that the stop saved
-    own = [keeper.last_model_path, resumed, os.path.realpath(resumed), _earlier_stop.get(trainer, "")]
-    own = trainer.strategy.broadcast([_absolute(path) for path in own if path])
+    names = [keeper.last_model_path, resumed, os.path.realpath(resumed), _earlier_stop.get(trainer, "")]
+    own = trainer.strategy.broadcast([_absolute(path) for path in names if path])
     for version in itertools.chain([None], itertools.count(keeper.STARTING_VERSION)):
         path = keeper.format_checkpoint_name(figures, keeper.CHECKPOINT_NAME_LAST, version)
         if _absolute(path) in own or not keeper.file_exists(path, trainer):
@@ -110,7 +110,7 @@ def _save_over(trainer: Trainer, path: str) -> None:
         folder.sweep(Path(path).parent)
         draft = folder.Draft(Path(path))
     try:
-        trainer.save_checkpoint(trainer.strategy.broadcast(draft and draft.entry), weights_only=False)
+        trainer.save_checkpoint(trainer.strategy.broadcast(draft.entry if draft else ""), weights_only=False)
         if draft:
             draft.swap_in()
     finally:

@@ -40,7 +40,7 @@ def digests(checkpoint: Mapping[str, Any]) -> dict[str, bytes]:
     def note(place: Place, value: Any) -> None:
         if isinstance(value, torch.Tensor) and not isinstance(value, DTensor):
             flat = torch.empty(value.numel(), dtype=value.dtype, device="cpu").copy_(value.detach().flatten())
-            found[_key(place)] = hashlib.sha256(flat.view(torch.uint8).numpy()).digest()
+            found[_key(place)] = hashlib.sha256(flat.view(torch.uint8).numpy().data).digest()
 
     replace_leaves(checkpoint.get(WEIGHTS, {}), note, (WEIGHTS,))
     return found

@@ -36,7 +36,7 @@ def newest(folders: Iterable[Path]) -> tuple[Path | None, list[str]]:
 
 def require_same_checkpoint(path: Path | None, team: Team) -> None:
     """Each rank has looked for the checkpoint by itself. One that found none would start afresh, and all would hang."""
-    ranks: dict[object, list[int]] = {}
+    ranks: dict[str | None, list[int]] = {}
     found = team.gather((path, _identity(path)))
     for rank, (_, identity) in enumerate(found):
         ranks.setdefault(identity, []).append(rank)
