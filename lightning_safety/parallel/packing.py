@@ -88,7 +88,8 @@ class Packing:
         signature, stack = Signature(layer), self._layers[layer]
         given, attention = signature.named(args, kwargs), attention_of(stack.base.config)
         # Such a layer is recomputed in backward through its hooks, of which this one is gone by then.
-        if not isinstance(layer, FSDPModule) and layer.training and getattr(layer, "gradient_checkpointing", False):
+        recomputed = any(getattr(part, "gradient_checkpointing", False) for part in (layer, stack.owner))
+        if recomputed and layer.training and not isinstance(layer, FSDPModule):
             self._warn("its own gradient checkpointing recomputes layers that wrap leaves out", "Leave out wrap.")
 
         def narrow(name: str, mask: Any) -> Any:

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from lightning_safety.compat.torch_precision import full_float32
+from lightning_safety.compat.transformers_models import take_over_checkpointing
 from lightning_safety.control.mesh import Mesh
 from lightning_safety.control.roll_call import Place, checksum
 from lightning_safety.control.seeds import seeded
@@ -89,6 +90,8 @@ def _compare(
 
 def _run_whole(model: nn.Module, given: list[Batch]) -> Pass:
     watch_calls(model, stacks=(), announce=lambda _: None)  # packed documents are kept apart in every layout
+    for module in model.modules():  # the model's own recomputation would not keep them so
+        take_over_checkpointing(module)
     whole, streams = Pass(), _random_state(given)
     loss = whole.forward(model, given)
     if _random_state(given) != streams:
