@@ -61,9 +61,10 @@ class Packing:
         self._watching, self._documents = True, documents
         try:
             with ExitStack() as hooks:
-                for layer in self._layers if documents and not self._obstacle else ():
+                if documents and not self._obstacle:
                     narrow = partial(self._narrow_masks, documents, given)
-                    hooks.enter_context(layer.register_forward_pre_hook(narrow, with_kwargs=True))
+                    for layer in self._layers:
+                        hooks.enter_context(layer.register_forward_pre_hook(narrow, with_kwargs=True))
                 yield
         finally:
             self._watching, self._documents = False, None
@@ -174,7 +175,7 @@ def _narrowed(mask: Any, numbers: Tensor, dtype: torch.dtype, causal: bool | Non
         rows = max(mask.shape[0], len(numbers))
         each = numbers.expand(rows, -1)
         rule = and_masks(mask.mask_mod, lambda row, _, query, key: each[row, query] == each[row, key])
-        return create_block_mask(rule, rows, None, length, length, numbers.device)  # type: ignore[arg-type]
+        return create_block_mask(rule, rows, None, length, length, numbers.device)
     together = (numbers[:, :, None] == numbers[:, None, :])[:, None]
     if mask is None and causal is not None:  # a kernel that gets a mask no longer hides the future by itself
         together = together.tril_() if causal else together
