@@ -27,4 +27,4 @@ def check(options, rows, settings):
 
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def test_whole_graphs_give_the_update_of_a_plain_process(case):
-    ranks.run(2, check, *case)
+    ranks.run(2, check, *case, timeout=ranks.TIMEOUT if ranks.ON_GPU else 480)  # C++ is slow to compile
