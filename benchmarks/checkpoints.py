@@ -27,8 +27,8 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from lightning_safety import FSDP2SafeStrategy, from_pretrained
-from lightning_safety.checkpoint.export import export
-from lightning_safety.checkpoint.shards import local
+from lightning_safety.checkpoint.hf.export import export
+from lightning_safety.checkpoint.storage.shards import local
 from tests.support import ranks
 
 MIB = 2**20

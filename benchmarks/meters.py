@@ -11,7 +11,7 @@ import lightning as L
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from lightning_safety.compat import torch_collectives
+from lightning_safety.compat.torch import distributed as torch_collectives
 
 
 def keep_tensors_from_gloo() -> None:

@@ -52,7 +52,7 @@ def test_diagnose_reads_standard_input_without_importing_torch(started_as, tmp_p
     ],
 )
 def test_other_programs_get_the_whole_package(argv, orig_argv, monkeypatch):
-    from lightning_safety.compat.python_startup import started_as_command
+    from lightning_safety.cli.startup import started_as_command
 
     monkeypatch.setattr(sys, "argv", argv)
     monkeypatch.setattr(sys, "orig_argv", orig_argv)

@@ -5,13 +5,13 @@ import time
 
 from typing_extensions import override
 
-from lightning_safety.callbacks.recorder import Recorder
-from lightning_safety.callbacks.recording import RecordingCallback
-from lightning_safety.callbacks.stopping import Preempted, RunStopped
+from lightning_safety.callbacks._shared.recorder import Recorder
+from lightning_safety.callbacks._shared.recording import RecordingCallback
+from lightning_safety.callbacks._shared.stopping import Preempted, RunStopped
+from lightning_safety.diagnosis.evidence import Job, Weight
 from lightning_safety.diagnosis.postmortem import examine, read_errors
 from lightning_safety.diagnosis.ranking import rank_findings
 from lightning_safety.diagnosis.rendering import describe, printable
-from lightning_safety.diagnosis.sightings import Job, Weight
 
 
 class CrashReporter(RecordingCallback):

@@ -14,8 +14,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_safety.callbacks.intercept import intercepted
-from lightning_safety.callbacks.monitor import (
+from lightning_safety.callbacks._shared.monitor import (
     STATE_VERSION,
     Monitor,
     Report,
@@ -24,10 +23,11 @@ from lightning_safety.callbacks.monitor import (
     require_positive,
     starts_afresh,
 )
-from lightning_safety.callbacks.step_guard import StepGuard
-from lightning_safety.callbacks.stopping import Stop, stop_together
-from lightning_safety.callbacks.weight_guard import ALL_FINITE, WeightGuard
-from lightning_safety.control.channel import name_ranks
+from lightning_safety.callbacks._shared.step_guard import StepGuard
+from lightning_safety.callbacks._shared.stopping import Stop, stop_together
+from lightning_safety.callbacks._shared.weight_guard import ALL_FINITE, WeightGuard
+from lightning_safety.compat.intercept import intercepted
+from lightning_safety.distributed.host_group import name_ranks
 from lightning_safety.measure.gradients import GradientNorms, local
 from lightning_safety.measure.spikes import SpikeDetector
 

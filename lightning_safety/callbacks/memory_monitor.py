@@ -10,7 +10,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 from typing_extensions import override
 
-from lightning_safety.callbacks.monitor import (
+from lightning_safety.callbacks._shared.monitor import (
     STATE_VERSION,
     UNKNOWN,
     Monitor,
@@ -19,9 +19,9 @@ from lightning_safety.callbacks.monitor import (
     require_flag,
     starts_afresh,
 )
-from lightning_safety.callbacks.stopping import Stop
-from lightning_safety.compat import lightning_steps
-from lightning_safety.compat.torch_memory import pinned_bytes
+from lightning_safety.callbacks._shared.stopping import Stop
+from lightning_safety.compat.lightning import steps as lightning_steps
+from lightning_safety.compat.torch.memory import pinned_bytes
 from lightning_safety.measure import host_memory
 from lightning_safety.measure.gpu_memory import gpu_memory
 from lightning_safety.measure.growth import Growth, Trend

@@ -11,12 +11,12 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from typing_extensions import override
 
-from lightning_safety.callbacks.intercept import intercepted
-from lightning_safety.callbacks.monitor import Monitor, Report, Step
-from lightning_safety.callbacks.stopping import Stop
-from lightning_safety.callbacks.worker_shield import shielded_workers
-from lightning_safety.compat.lightning_signals import cluster_environment, handler_registration, sigterm_poll
-from lightning_safety.control.channel import name_ranks
+from lightning_safety.callbacks._shared.monitor import Monitor, Report, Step
+from lightning_safety.callbacks._shared.stopping import Stop
+from lightning_safety.callbacks._shared.worker_shield import shielded_workers
+from lightning_safety.compat.intercept import intercepted
+from lightning_safety.compat.lightning.signals import cluster_environment, handler_registration, sigterm_poll
+from lightning_safety.distributed.host_group import name_ranks
 
 
 class PreemptionCheckpoint(Monitor):

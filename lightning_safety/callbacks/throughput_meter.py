@@ -9,7 +9,7 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_safety.callbacks.monitor import (
+from lightning_safety.callbacks._shared.monitor import (
     STATE_VERSION,
     UNKNOWN,
     Monitor,
@@ -18,9 +18,9 @@ from lightning_safety.callbacks.monitor import (
     require_positive,
     starts_afresh,
 )
-from lightning_safety.callbacks.step_timer import StepTimer
-from lightning_safety.compat import lightning_steps
-from lightning_safety.compat.transformers_config import outermost_models
+from lightning_safety.callbacks._shared.step_timer import StepTimer
+from lightning_safety.compat.lightning import steps as lightning_steps
+from lightning_safety.compat.transformers.models import find_models
 from lightning_safety.measure import peaks
 from lightning_safety.measure.flops import FlopModel, flop_model
 from lightning_safety.measure.timing import latest_rank
@@ -218,7 +218,7 @@ class ThroughputMeter(Monitor):
             return UNKNOWN
 
     def _study_model(self, trainer: Trainer) -> None:
-        configs = [model.config for model in outermost_models(trainer.lightning_module)]
+        configs = [model.config for model in find_models(trainer.lightning_module)]
         self._pad_token_id = getattr(configs[0].get_text_config(), "pad_token_id", None) if configs else None
         self._flops: FlopModel | None = None
         if self.flops_per_token is None:

@@ -15,14 +15,14 @@ import torch.distributed as dist
 from lightning.pytorch import LightningModule, Trainer
 from typing_extensions import override
 
+from lightning_safety.callbacks._shared.recorder import START_UP, Recorder
+from lightning_safety.callbacks._shared.recording import FINISHING, SAVING, RecordingCallback, recorder_of
 from lightning_safety.callbacks.preemption_checkpoint import request_preemption
-from lightning_safety.callbacks.recorder import START_UP, Recorder
-from lightning_safety.callbacks.recording import FINISHING, SAVING, RecordingCallback, recorder_of
+from lightning_safety.diagnosis.evidence import Job
 from lightning_safety.diagnosis.postmortem import examine, find_behind, stall
 from lightning_safety.diagnosis.ranking import rank_findings
 from lightning_safety.diagnosis.records import Record
 from lightning_safety.diagnosis.rendering import describe, printable, rank_ranges
-from lightning_safety.diagnosis.sightings import Job
 
 # Without a timeout, a phase is reported once it has taken ten times as long as it recently did at its slowest.
 SLOWNESS = 10

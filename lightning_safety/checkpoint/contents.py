@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from lightning_safety.checkpoint import pickles
+from lightning_safety.checkpoint.storage import pickles
 
 WEIGHTS, OPTIMIZERS = "state_dict", "optimizer_states"
 # What stands in the place of a tensor that was taken out: {TENSOR: its key, LIKE: the weight it is sharded like}

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from lightning_safety.checkpoint.shards import local
+from lightning_safety.checkpoint.storage.shards import local
 
 
 class NonFiniteError(ValueError):

@@ -12,11 +12,11 @@ from torch.distributed.tensor import DTensor, Replicate
 
 from lightning_safety.checkpoint.contents import LIKE, TENSOR, WEIGHTS, Place, is_stand_in, rank_file, replace_leaves
 from lightning_safety.checkpoint.hyperparameters import DISPENSABLE
-from lightning_safety.checkpoint.manifest import DamagedCheckpointError, Manifest
-from lightning_safety.checkpoint.pickles import DataUnpickler, ForeignTypeError, load
-from lightning_safety.checkpoint.shards import Shards, fill, local
+from lightning_safety.checkpoint.storage.manifest import DamagedCheckpointError, Manifest
+from lightning_safety.checkpoint.storage.pickles import DataUnpickler, ForeignTypeError, load
+from lightning_safety.checkpoint.storage.shards import Shards, fill, local
 from lightning_safety.checkpoint.team import Team
-from lightning_safety.control.topology import Topology
+from lightning_safety.distributed.topology import Topology
 
 log = logging.getLogger(__name__)
 
@@ -138,7 +138,7 @@ def some(names: Iterable[str]) -> str:
 
 def _predecessor(manifest: Manifest, topology: Topology) -> int:
     """The rank whose own state this one takes over: itself in the same layout, else one that had the same data."""
-    if (manifest.ranks, manifest.peers) == (topology.world_size, topology.peers):
+    if (manifest.ranks, manifest.peers) == (topology.world_size, topology.model_parallel_size):
         return topology.rank
     return topology.data_rank * manifest.peers % manifest.ranks
 

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import torch
 
-from lightning_safety.checkpoint import folder
 from lightning_safety.checkpoint.contents import Contents
-from lightning_safety.checkpoint.manifest import Manifest, fingerprint
-from lightning_safety.checkpoint.shards import local, write_shards
+from lightning_safety.checkpoint.storage import folder
+from lightning_safety.checkpoint.storage.manifest import Manifest, fingerprint
+from lightning_safety.checkpoint.storage.shards import local, write_shards
 from lightning_safety.checkpoint.team import Team
 
 log = logging.getLogger(__name__)

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from lightning_safety.checkpoint.manifest import DamagedCheckpointError
-from lightning_safety.control.channel import name_ranks
+from lightning_safety.checkpoint.storage.manifest import DamagedCheckpointError
+from lightning_safety.distributed.host_group import name_ranks
 
 T = TypeVar("T")
 

@@ -2,7 +2,7 @@
 
 import re
 
-from lightning_safety.diagnosis.sightings import Job
+from lightning_safety.diagnosis.evidence import Job
 
 # The cause, its name in words, and the advice.
 CAUSES = {

@@ -6,9 +6,9 @@ from collections import defaultdict
 from dataclasses import replace
 
 from lightning_safety.diagnosis.advice import CAUSES
+from lightning_safety.diagnosis.evidence import Job, Sighting, Weight
+from lightning_safety.diagnosis.logs.signatures import signatures_in
 from lightning_safety.diagnosis.records import Record
-from lightning_safety.diagnosis.sightings import Job, Sighting, Weight
-from lightning_safety.diagnosis.signatures import signatures_in
 
 _LIBRARY = re.compile(r"[/\\](?:(?:site|dist)-packages|lib[/\\]python3[.\d]*|lightning_safety)[/\\]|^<")
 _FROM_PEERS = re.compile(r"(?i:gloo|nccl|c10d)|torch[./\\](?:distributed|multiprocessing)")

@@ -5,8 +5,8 @@ from collections import defaultdict
 from dataclasses import replace
 
 from lightning_safety.diagnosis.advice import ONLY_A_SUMMARY, advise
+from lightning_safety.diagnosis.evidence import Finding, Job, Sighting, Weight
 from lightning_safety.diagnosis.remedies import remedy_for
-from lightning_safety.diagnosis.sightings import Finding, Job, Sighting, Weight
 
 MOST_FINDINGS = 10
 _MOST_RELATED = 20

@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 from itertools import groupby
 
 from lightning_safety.diagnosis.advice import CAUSES
-from lightning_safety.diagnosis.sightings import Finding
+from lightning_safety.diagnosis.evidence import Finding
 
 
 def as_text(findings: list[Finding]) -> str:

@@ -11,10 +11,10 @@ from contextlib import nullcontext
 from pathlib import Path
 
 from lightning_safety.diagnosis import records
-from lightning_safety.diagnosis.logs import LogReader
+from lightning_safety.diagnosis.evidence import Finding, Job
+from lightning_safety.diagnosis.logs.scan import LogReader
 from lightning_safety.diagnosis.postmortem import examine
 from lightning_safety.diagnosis.ranking import rank_findings
-from lightning_safety.diagnosis.sightings import Finding, Job
 
 MOST_BYTES = 8 * 2**30
 MOST_FILES = 100_000

@@ -5,7 +5,7 @@ import os
 from lightning.pytorch import Callback
 
 from lightning_safety.callbacks import safety_callbacks
-from lightning_safety.compat.lightning_entry_points import callbacks_of_trainer_being_built
+from lightning_safety.compat.lightning.entry_points import callbacks_of_trainer_being_built
 
 SWITCH = "LIGHTNING_SAFETY"
 

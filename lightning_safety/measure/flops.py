@@ -14,8 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_safety.compat import transformers_config
-from lightning_safety.compat.torch_gradients import unflattened_shapes
+from lightning_safety.compat.torch.gradients import unflattened_shapes
+from lightning_safety.compat.transformers import config as transformers_config
+from lightning_safety.compat.transformers.models import find_models
 from lightning_safety.measure.tokens import Rows
 
 
@@ -44,7 +45,7 @@ class FlopModel:
 
 def flop_model(module: nn.Module) -> FlopModel:
     """The costs of the one Hugging Face text model in ``module``. A ``LookupError`` says why they cannot be known."""
-    models = transformers_config.outermost_models(module)
+    models = find_models(module)
     if not models:
         raise LookupError("the module holds no Hugging Face model")
     if len(models) > 1:

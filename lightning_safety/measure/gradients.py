@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate
 
-from lightning_safety.compat.torch_gradients import norms, unwrapped_name
+from lightning_safety.compat.torch.gradients import norms, unwrapped_name
 
 
 @dataclass(frozen=True)

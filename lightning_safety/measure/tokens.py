@@ -8,7 +8,7 @@ from typing import Any, TypeGuard
 import torch
 from torch import Tensor
 
-IGNORED_LABEL = -100
+from lightning_safety.compat.transformers.models import IGNORE_INDEX
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ def _trailing_padding(ids: Tensor, labels: Tensor | None, pad_token_id: int | No
         # Collators pad with tokens that the config does not name, and the pad token often ends documents too. So a
         # repeated last token is padding as well, and a token with a label never is.
         last = ids[..., -1:]
-        filler = (filler | ((ids == last) & (ids[..., -2:-1] == last))) & (labels == IGNORED_LABEL)
+        filler = (filler | ((ids == last) & (ids[..., -2:-1] == last))) & (labels == IGNORE_INDEX)
     return (~filler).flip(-1).cumsum(-1).flip(-1) == 0
 
 

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.backends import cuda
 
-from lightning_safety.compat.torch_dispatcher import forget_traces
+from lightning_safety.compat.torch.compile import forget_traces
 
 INDEX_LIMIT = 2**31
 

@@ -1,13 +1,15 @@
 """What the user asked for, checked as far as it can be without a model."""
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Literal
 
 import torch
 from torch import nn
 
-from lightning_safety.control.topology import Topology
+from lightning_safety.distributed.topology import Topology
+from lightning_safety.parallel.autocast import AutocastWhereMixed
 
 # For each precision: the dtype in which trained weights are kept, and the dtype in which they are used.
 PRECISIONS = {
@@ -74,10 +76,12 @@ class Options:
     def splits_sequence(self) -> bool:
         return self.sequence_parallel or self.context_parallel_size > 1
 
-    def autocast(self, device: torch.device) -> torch.autocast:
-        """As in Lightning, only the mixed precisions have one: it also rounds what a model computes in fp32."""
-        dtype = self.compute_dtype if self.is_mixed else None
-        return torch.autocast(device.type, dtype, enabled=self.is_mixed, cache_enabled=False)
+    def autocast(self, device: torch.device) -> AbstractContextManager[object]:
+        """Lets fp32 inputs and buffers meet the half-precision weights."""
+        if self.master_dtype.itemsize == 2:
+            return AutocastWhereMixed(device, self.compute_dtype)
+        mixed = self.is_mixed
+        return torch.autocast(device.type, self.compute_dtype if mixed else None, enabled=mixed, cache_enabled=False)
 
     def topology(self, rank: int, world_size: int) -> Topology:
         tensor, context, replicas = self.tensor_parallel_size, self.context_parallel_size, self.replicate_size

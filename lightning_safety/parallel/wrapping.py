@@ -3,31 +3,37 @@
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 from torch import Tensor, nn
 
 Forward = Callable[..., Any]
+Wrapper = Callable[
+    ..., Any
+]  # called as wrapper(inner, *args, **kwargs), where inner is the Forward that it goes around
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-def around(module: nn.Module, method: str = "forward") -> Callable[[Forward], None]:
-    """Decorate ``function(inner, *args, **kwargs)`` to run in place of a method. Later ones go around earlier ones.
+def wrap(module: nn.Module, *wrappers: Wrapper, method: str = "forward") -> None:
+    """Have the wrappers run in place of a method, the first outermost, and all around those of earlier calls.
 
     Unlike a hook, this also catches callers that go straight to ``forward``, as PEFT does.
     """
+    original = chain = getattr(module, method)
+    for wrapper in reversed(wrappers):
+        chain = partial(wrapper, chain)
 
-    def install(function: Forward) -> None:
-        inner = getattr(module, method)
+    @wraps(original)
+    def outer(*args: Any, **kwargs: Any) -> Any:
+        return chain(*args, **kwargs)
 
-        @wraps(inner)
-        def outer(*args: Any, **kwargs: Any) -> Any:
-            return function(inner, *args, **kwargs)
+    setattr(module, method, outer)
 
-        setattr(module, method, outer)
 
-    return install
+def around(module: nn.Module, method: str = "forward") -> Callable[[Wrapper], None]:
+    """``wrap`` as a decorator."""
+    return partial(wrap, module, method=method)
 
 
 @contextmanager

@@ -14,10 +14,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from lightning_safety.control.mesh import build_mesh
-from lightning_safety.parallel.layout import describe_stacks, lay_out
+from lightning_safety.distributed.mesh import build_mesh
 from lightning_safety.parallel.options import Options
-from lightning_safety.parallel.structure import find_stacks, shared_parameters
+from lightning_safety.parallel.plan.module import make_plan
+from lightning_safety.parallel.plan.summary import describe_stacks
 from lightning_safety.preflight.source import build_model, load_config, quietly
 from lightning_safety.preflight.verify import PROVED, name_layout, verify
 
@@ -36,8 +36,7 @@ def check(name: str, options: Options, trust_remote_code: bool = False) -> list[
     with torch.device("meta"):
         model = build_model(config, trust_remote_code)
     try:
-        stacks = find_stacks(model)
-        lines = describe_stacks(lay_out(stacks, shared_parameters(model, stacks), options), options)
+        lines = describe_stacks(make_plan(model, options), options)
     except ValueError as refusal:
         raise NotProved(refusal) from None
 

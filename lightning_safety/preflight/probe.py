@@ -11,11 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from lightning_safety.compat.transformers_models import setting
-from lightning_safety.control.mesh import Mesh
-from lightning_safety.measure.tokens import IGNORED_LABEL
-from lightning_safety.parallel.collectives import piece
-from lightning_safety.parallel.sequence import Cut
+from lightning_safety.compat.transformers.models import IGNORE_INDEX, setting
+from lightning_safety.distributed.collectives import local_chunk
+from lightning_safety.distributed.mesh import Mesh
+from lightning_safety.parallel.transforms.sequence import SequenceSplit
 from lightning_safety.parallel.wrapping import main_output
 from lightning_safety.preflight.shrink import SPECIAL_TOKENS, VOCABULARY
 
@@ -24,13 +23,13 @@ ROWS = 3
 Batch = dict[str, Any]
 
 
-def batches(model: Any, pieces: int, device: torch.device) -> list[Batch]:
+def batches(model: Any, chunks: int, device: torch.device) -> list[Batch]:
     """Rows that are full, padded on the right and padded on the left, and rows of packed documents."""
     accepted = inspect.signature(model.forward).parameters
     if "input_ids" not in accepted:
         raise ValueError("it takes no input_ids")
     config = model.config.get_text_config()
-    length = min(3 * max(pieces, 2) + 7, setting(config, "max_position_embeddings") or VOCABULARY)
+    length = min(3 * max(chunks, 2) + 7, setting(config, "max_position_embeddings") or VOCABULARY)
     top = min(VOCABULARY - SPECIAL_TOKENS, setting(config, "vocab_size") or VOCABULARY)
     places, cuts = torch.arange(length, device=device), torch.tensor([[0], [3], [length // 2 + 1]], device=device)
     tokens = torch.randint(3, top, (ROWS, length), device=device)
@@ -43,7 +42,7 @@ def batches(model: Any, pieces: int, device: torch.device) -> list[Batch]:
     for batch, counted in made:
         batch["input_ids"] = tokens
         if "labels" in accepted and model.can_generate():
-            batch["labels"] = tokens.masked_fill(~counted, IGNORED_LABEL)
+            batch["labels"] = tokens.masked_fill(~counted, IGNORE_INDEX)
     return [batch for batch, _ in made]
 
 
@@ -91,15 +90,15 @@ def differences(whole: Pass, split: Pass) -> Iterator[tuple[str, float]]:
     return ((what, error) for what, error in errors if not error <= TOLERANCE)
 
 
-def first_stray(whole: Pass, split: Pass, cut: Cut, mesh: Mesh) -> tuple[int, str, float] | None:
+def first_stray(whole: Pass, split: Pass, sequence: SequenceSplit, mesh: Mesh) -> tuple[int, str, float] | None:
     """The place, name and error of the first module whose result is not this rank's part of the unsplit one."""
     for place, (key, want) in enumerate(whole.steps.items()):
         got = split.steps.get(key)
         if got is None or not want.is_floating_point() or not got.ndim == want.ndim == 3 or len(want) != ROWS:
             continue
         present = torch.ones_like(want)
-        for part in (lambda x: x, partial(cut.share, dim=1), cut.piece):
-            for features in (lambda x: x, partial(piece, dim=2, group=mesh.tensor)):
+        for part in (lambda x: x, partial(sequence.context_chunk, dim=1), sequence.local_chunk):
+            for features in (lambda x: x, partial(local_chunk, dim=2, group=mesh.tensor)):
                 mine = features(part(want))
                 if mine.shape == got.shape and not (e := _error(mine, got * features(part(present)))) <= TOLERANCE:
                     return place, key[1], e

@@ -12,20 +12,22 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 
-from lightning_safety.compat.torch_precision import full_float32
-from lightning_safety.compat.transformers_models import take_over_checkpointing
-from lightning_safety.control.mesh import Mesh
-from lightning_safety.control.roll_call import Place, checksum
-from lightning_safety.control.seeds import seeded
-from lightning_safety.parallel.cache import watch_calls
-from lightning_safety.parallel.loss_logits import Unfusable
+from lightning_safety.compat.torch.graph import leaves
+from lightning_safety.compat.torch.matmul import full_float32
+from lightning_safety.compat.transformers.models import take_over_checkpointing
+from lightning_safety.distributed.mesh import Mesh
+from lightning_safety.distributed.seeds import seeded
+from lightning_safety.distributed.sync_check import Phase, checksum
+from lightning_safety.parallel.loss.logits import Unfusable
 from lightning_safety.parallel.options import Options
-from lightning_safety.parallel.parallelize import Original, parallelize
-from lightning_safety.parallel.sequence import Cut
-from lightning_safety.parallel.session import Session
-from lightning_safety.parallel.styles import Plan
+from lightning_safety.parallel.parallelize import parallelize
+from lightning_safety.parallel.plan.module import Original
+from lightning_safety.parallel.plan.styles import Styles
+from lightning_safety.parallel.runtime.cache import watch_calls
+from lightning_safety.parallel.runtime.session import Session
+from lightning_safety.parallel.transforms.sequence import SequenceSplit
 from lightning_safety.preflight.probe import Batch, Pass, batches, differences, first_stray
 from lightning_safety.preflight.twin import Twin, build_guide
 
@@ -41,9 +43,9 @@ class Inexact(Exception):
     """The split twin failed, or computed something else. The message says where."""
 
 
-def prove(model: Any, plan: Plan, mesh: Mesh, options: Options) -> set[nn.Module]:
+def prove(model: Any, styles: Styles, mesh: Mesh, options: Options) -> set[nn.Module]:
     """Returns the model's modules whose twins ran, and for which the proof therefore holds."""
-    original = Original(plan, options.compute_dtype)
+    original = Original(styles, options.compute_dtype)
     options = replace(options, precision="32-true", compile=False, cpu_offload=False, tensor_parallel_plan={})
     options = replace(options, fused_loss=options.fused_loss and model.get_output_embeddings() is not None)
     with seeded(0, mesh.device), torch.inference_mode(False), full_float32(), warnings.catch_warnings():
@@ -59,29 +61,29 @@ def prove(model: Any, plan: Plan, mesh: Mesh, options: Options) -> set[nn.Module
 def _compare(
     model: Any, guide: nn.Module, original: Original, mesh: Mesh, options: Options, seed: int
 ) -> set[nn.Module]:
-    cut, plan = Cut.of(mesh, options), original.plan
+    sequence, styles = SequenceSplit.of(mesh, options), original.styles
     with _on_every_rank(Unproved, mesh):
         plain, twin = (Twin(model, guide, mesh.device, seed) for _ in range(2))
-        given = batches(plain.model, cut.pieces, mesh.device)
+        given = batches(plain.model, sequence.size, mesh.device)
         whole = _run_whole(plain.model, given)
     ran = {name for _, name in whole.steps}
     covered = {module for name, module in model.named_modules() if name in ran}
 
     # The results identify what the twin computes, whichever function or setting made it so.
-    parts = tuple((type(module).forward, plan.get(module)) for module in model.modules())
+    parts = tuple((type(module).forward, styles.get(module)) for module in model.modules())
     key = (parts, checksum(whole.outputs), repr(options), original.dtype, mesh.topology)
-    if not mesh.channel.any([twin.patched or key not in _proved])[0]:
+    if not mesh.hosts.any([twin.patched or key not in _proved])[0]:
         return covered
 
     with _on_every_rank(Unproved, mesh):  # the twin's sizes may not suit the mesh, though the model's do
-        twin_plan = {part: style for module, style in plan.items() if (part := twin.of(module)) is not None}
-        session = parallelize(twin.model, mesh, options, Original(twin_plan, original.dtype))
+        twin_styles = {part: style for module, style in styles.items() if (part := twin.of(module)) is not None}
+        session = parallelize(twin.model, mesh, options, Original(twin_styles, original.dtype))
     with _on_every_rank(Inexact, mesh, twin.model):
         split = _run_split(twin.model, given, session)
     if difference := _agreed(next(differences(whole, split), None), mesh):
         with _on_every_rank(Unproved, mesh):
             _check_steady(Twin(model, guide, mesh.device, seed).model, given, whole)
-        stray = _agreed(first_stray(whole, split, cut, mesh), mesh)
+        stray = _agreed(first_stray(whole, split, sequence, mesh), mesh)
         what, error = difference if stray is None else (f"the output of {stray[1]}", stray[2])
         raise Inexact(f"{what} is the first to differ from the unsplit twin's, by {error:.1%}")
     _proved.add(key)
@@ -89,7 +91,7 @@ def _compare(
 
 
 def _run_whole(model: nn.Module, given: list[Batch]) -> Pass:
-    watch_calls(model, stacks=(), announce=lambda _: None)  # packed documents are kept apart in every layout
+    watch_calls(model, states={}, announce=lambda _: None)  # packed documents are kept apart in every layout
     for module in model.modules():  # the model's own recomputation would not keep them so
         take_over_checkpointing(module)
     whole, streams = Pass(), _random_state(given)
@@ -98,7 +100,7 @@ def _run_whole(model: nn.Module, given: list[Batch]) -> Pass:
         (again := Pass()).forward(model, given)
         if any(not torch.allclose(again.outputs[name], value, 1e-4, 1e-5) for name, value in whole.outputs.items()):
             raise ValueError("it draws random numbers other than for dropout")
-    if not _leaves(loss) <= set(model.parameters()):
+    if not {leaf for leaf in leaves([loss]) if isinstance(leaf, nn.Parameter)} <= set(model.parameters()):
         raise ValueError("a hook or a patch uses weights from outside the twin")
     loss.backward()
     whole.take_gradients(model)
@@ -117,7 +119,7 @@ def _check_steady(model: nn.Module, given: list[Batch], whole: Pass) -> None:
 
 def _run_split(model: nn.Module, given: list[Batch], session: Session) -> Pass:
     split = Pass()
-    with session.step(session.agree(Place.SETUP), backward_follows=True):
+    with session.step(session.agree(Phase.SETUP), backward_follows=True):
         loss = split.forward(model, given)
     session.finish_forward()
     with session.backward(loss) as loss:
@@ -146,11 +148,11 @@ def _on_every_rank(verdict: type[Exception], mesh: Mesh, twin: nn.Module | None 
 
 def _agreed(finding: Any, mesh: Mesh) -> Any:
     """The least of the ranks' findings, or None if none has one."""
-    if not mesh.channel.any([finding is not None])[0]:
+    if not mesh.hosts.any([finding is not None])[0]:
         return None
-    findings = [finding] * mesh.channel.size
-    if mesh.channel.group is not None:
-        dist.all_gather_object(findings, finding, group=mesh.channel.group)
+    findings = [finding] * mesh.hosts.size
+    if mesh.hosts.group is not None:
+        dist.all_gather_object(findings, finding, group=mesh.hosts.group)
     return min(found for found in findings if found is not None)
 
 
@@ -165,14 +167,3 @@ def _random_state(given: list[Batch]) -> int:
     device = given[0]["input_ids"].device
     on_device = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
     return checksum([torch.get_rng_state(), on_device])
-
-
-def _leaves(loss: Tensor) -> set[Tensor]:
-    """The tensors to which backward would give a gradient."""
-    seen: set[Any] = set()
-    pending: list[Any] = [loss.grad_fn]
-    while pending:
-        if (node := pending.pop()) is not None and node not in seen:
-            seen.add(node)
-            pending += [earlier for earlier, _ in node.next_functions]
-    return {node.variable for node in seen if isinstance(getattr(node, "variable", None), nn.Parameter)}

@@ -8,7 +8,7 @@ import math
 import re
 from typing import Any
 
-from lightning_safety.compat.transformers_configs import is_config, layer_overrides
+from lightning_safety.compat.transformers.config import is_config, layer_overrides
 
 VOCABULARY, SPECIAL_TOKENS, HEAD, SPAN, POSITIONS = 128, 16, 16, 8, 512
 

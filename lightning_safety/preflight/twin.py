@@ -15,11 +15,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_safety.compat.transformers_configs import attention_of, is_config, use_eager_attention
+from lightning_safety.compat.transformers.config import attention_of, is_config, use_eager_attention
+from lightning_safety.parallel.plan import traits
 from lightning_safety.preflight.shrink import shrink
 
 _SMALL, _TOO_LARGE = 4_000_000, 200_000_000  # weights
-_RATES = re.compile("drop|jitter|noise")
 _HALF_PRECISION_KERNELS = re.compile("flash|flex")
 
 
@@ -72,7 +72,9 @@ class Twin:
         guides: dict[str, nn.Module | None] = {} if guide is None else dict(guide.named_children())
         if inner := _wrapped(real, guide):
             guides, guide = {inner: guide}, None
-        elif guide is not None and path.endswith("experts") and isinstance(real, nn.ModuleList | nn.ModuleDict):
+        elif (
+            guide is not None and path.endswith(traits.EXPERT_LIST) and isinstance(real, nn.ModuleList | nn.ModuleDict)
+        ):
             children = {name: child for name, child in children.items() if name in guides}
             vars(twin)["_modules"] = children
         self._resize(real, twin, guide, only_configs=True)
@@ -170,7 +172,9 @@ def _make_comparable(config: Any) -> Any:
 
 def _stop_dropout(holder: object) -> None:
     for name, value in vars(holder).items():
-        if isinstance(value, float) and _RATES.search(type(holder).__name__.lower() if name == "p" else name):
+        if isinstance(value, float) and traits.RANDOM_RATES.search(
+            type(holder).__name__.lower() if name == "p" else name
+        ):
             vars(holder)[name] = 0.0
 
 

@@ -6,12 +6,11 @@ from dataclasses import replace
 
 from torch import nn
 
-from lightning_safety.compat.transformers_configs import attention_of
-from lightning_safety.control.mesh import Mesh, build_mesh
-from lightning_safety.parallel.layout import Split, lay_out
+from lightning_safety.compat.transformers.config import attention_of
+from lightning_safety.distributed.mesh import Mesh, build_mesh
 from lightning_safety.parallel.options import Options
-from lightning_safety.parallel.structure import Stack, find_stacks, shared_parameters
-from lightning_safety.parallel.weights import check_weights
+from lightning_safety.parallel.plan.module import StackPlan, make_plan
+from lightning_safety.parallel.transforms.weights import check_weights
 from lightning_safety.preflight.proof import Inexact, Unproved, prove
 from lightning_safety.preflight.twin import needs_other_attention
 
@@ -48,13 +47,12 @@ def name_layout(options: Options) -> str:
 
 
 def _prove_all(module: nn.Module, mesh: Mesh, options: Options) -> Iterator[str]:
-    stacks = find_stacks(module, options.wrap)
-    by_model: dict[object, dict[Stack, Split]] = {}
-    for stack, split in lay_out(stacks, shared_parameters(module, stacks), options).items():
-        if split != Split() or mesh.topology.peers == 1:
-            by_model.setdefault(stack.model, {})[stack] = split
+    by_model: dict[object, list[StackPlan]] = {}
+    for split in make_plan(module, options).stacks:
+        if split.is_split or mesh.topology.model_parallel_size == 1:
+            by_model.setdefault(split.stack.model, []).append(split)
     for splits in by_model.values():
-        title = next(iter(splits)).title
+        title = splits[0].stack.title
         try:
             yield f"{PROVED}: {title} {_prove_model(splits, mesh, options)}"
         except Unproved as gap:
@@ -64,12 +62,12 @@ def _prove_all(module: nn.Module, mesh: Mesh, options: Options) -> Iterator[str]
             raise Inexact(message) from fault.__cause__
 
 
-def _prove_model(splits: dict[Stack, Split], mesh: Mesh, options: Options) -> str:
-    if (model := next(iter(splits)).model) is None:
+def _prove_model(splits: list[StackPlan], mesh: Mesh, options: Options) -> str:
+    if (model := splits[0].stack.model) is None:
         raise Unproved("it is not a Hugging Face model")
-    plan = {module: style for split in splits.values() for module, style in split.plan.items()}
-    covered = prove(model, plan, mesh, options)
-    if idle := [name for stack in splits for name, block in stack.blocks.items() if block not in covered]:
+    styles = {module: style for split in splits for module, style in split.styles.items()}
+    covered = prove(model, styles, mesh, options)
+    if idle := [plan.name for split in splits for plan in split.blocks if plan.block not in covered]:
         raise Unproved(f"text alone does not reach {idle[0]}; what it does reach is exact")
     unlike = {
         f", in 32-true in place of {options.precision}": options.precision != "32-true",
@@ -81,10 +79,10 @@ def _prove_model(splits: dict[Stack, Split], mesh: Mesh, options: Options) -> st
 
 def _alternatives(options: Options) -> list[tuple[Options, str]]:
     """Layouts that spread each batch over as many ranks."""
-    peers = options.tensor_parallel_size * options.context_parallel_size
+    size = options.tensor_parallel_size * options.context_parallel_size
     plain = replace(options, tensor_parallel_size=1, context_parallel_size=1, sequence_parallel=False)
-    others = [replace(plain, tensor_parallel_size=peers), replace(plain, context_parallel_size=peers)]
-    found = [(other, "") for other in others if other != options and peers > 1]
+    others = [replace(plain, tensor_parallel_size=size), replace(plain, context_parallel_size=size)]
+    found = [(other, "") for other in others if other != options and size > 1]
     if options.tensor_parallel_plan and options.tensor_parallel_size > 1:
         found.insert(0, (replace(options, tensor_parallel_plan={}), " without your tensor_parallel_plan"))
     return found

@@ -16,20 +16,21 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_safety.checkpoint import finite, folder
+from lightning_safety.checkpoint import finite
 from lightning_safety.checkpoint.contents import OPTIMIZERS, WEIGHTS, Contents, digests, rank_file, take_apart
+from lightning_safety.checkpoint.hf.models import MODELS, canonical_names, describe_models
+from lightning_safety.checkpoint.hf.pretrained import streaming
+from lightning_safety.checkpoint.hf.stored import CPU, set_aside, stream_in
 from lightning_safety.checkpoint.hyperparameters import without_unsavable
-from lightning_safety.checkpoint.latest import newest, require_same_checkpoint
 from lightning_safety.checkpoint.load import read_checkpoint, read_single_file, set_weights, some
-from lightning_safety.checkpoint.models import MODELS, canonical_names, describe_models
 from lightning_safety.checkpoint.optimizer import optimizer_state, set_optimizer_state
-from lightning_safety.checkpoint.pretrained import streaming
 from lightning_safety.checkpoint.save import Saver
-from lightning_safety.checkpoint.stored import CPU, set_aside, stream_in
+from lightning_safety.checkpoint.storage import folder
+from lightning_safety.checkpoint.storage.latest import newest, require_same_checkpoint
+from lightning_safety.checkpoint.storage.trial import try_folder
 from lightning_safety.checkpoint.stray_pickles import warn_when_pickled
 from lightning_safety.checkpoint.team import Team
-from lightning_safety.checkpoint.trial import try_folder
-from lightning_safety.compat.lightning_checkpoints import (
+from lightning_safety.compat.lightning.checkpoints import (
     before_restore,
     carry_on_from,
     is_for_requeue,
@@ -114,7 +115,7 @@ class CheckpointingStrategy(MeshStrategy):
             rank_zero_info(
                 f"fsdp2_safe  checkpoints leave out hyperparameters that are modules or do not pickle: {some(left_out)}"
             )
-        contents = Contents({}, {}, checkpoint.get("global_step", 0), resumable, self._topology.peers)
+        contents = Contents({}, {}, checkpoint.get("global_step", 0), resumable, self._topology.model_parallel_size)
         rank, of_rank_zero = self.global_rank, self._team.first(lambda: digests(checkpoint))
 
         def collect() -> None:

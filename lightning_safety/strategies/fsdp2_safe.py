@@ -20,10 +20,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_safety.compat.lightning_cli import cli_optimizer_follows
-from lightning_safety.compat.lightning_trainer import avoid_inference_mode, training_loaders
-from lightning_safety.compat.nemo_trainer import is_automodel, undo_peft_takeover
-from lightning_safety.parallel.loss import try_losses
+from lightning_safety.compat.lightning.cli import cli_optimizer_follows
+from lightning_safety.compat.lightning.trainer import avoid_inference_mode, training_loaders
+from lightning_safety.compat.nemo import is_automodel, undo_peft_takeover
+from lightning_safety.parallel.loss.fused import try_losses
 from lightning_safety.parallel.options import Options
 from lightning_safety.strategies.checkpointing import CheckpointingStrategy
 from lightning_safety.strategies.precision import ShardedPrecision
@@ -34,9 +34,9 @@ from lightning_safety.strategies.preparation import (
     wake_trained_models,
 )
 from lightning_safety.strategies.remedies import refuse_adafactor
-from lightning_safety.strategies.repeated_batches import RepeatedBatches
 from lightning_safety.strategies.steps import Steps
-from lightning_safety.strategies.sync_checks import SyncChecks
+from lightning_safety.strategies.sync.checks import SyncChecks
+from lightning_safety.strategies.sync.repeated_batches import RepeatedBatches
 from lightning_safety.strategies.trainer_arguments import (
     asks_for_background_saves,
     check_callbacks,
@@ -165,7 +165,7 @@ class FSDP2SafeStrategy(CheckpointingStrategy):
         by_token = self._loss_weighting == "token"
         self._steps = Steps(trainer, prepared.session, prepared.labels, self.precision_plugin.window, by_token)
         self._repeated_batches = RepeatedBatches(self._mesh)
-        if self._mesh.channel.group is not None:
+        if self._mesh.hosts.group is not None:
             self._sync_checks = SyncChecks(trainer, self._mesh, self._wait_for_blocks)
 
         if trainer.state.fn == TrainerFn.FITTING:

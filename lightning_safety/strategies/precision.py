@@ -12,13 +12,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_safety.compat.lightning_trainer import before_optimizer_step
-from lightning_safety.compat.torch_autograd import was_unscaled
-from lightning_safety.compat.torch_optimizers import one_mesh_per_group
-from lightning_safety.control.topology import Topology
+from lightning_safety.compat.lightning.trainer import before_optimizer_step
+from lightning_safety.compat.torch.autograd import was_unscaled
+from lightning_safety.compat.torch.gradients import one_mesh_per_group
+from lightning_safety.distributed.topology import Topology
 from lightning_safety.measure.gradients import GradientNorms, gradient_norms
-from lightning_safety.parallel.session import Session
-from lightning_safety.parallel.weighting import Window, local_gradients, scale_gradients
+from lightning_safety.parallel.loss.weighting import Window, local_gradients, scale_gradients
+from lightning_safety.parallel.runtime.session import Session
 from lightning_safety.strategies import remedies
 
 

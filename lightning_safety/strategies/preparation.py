@@ -10,15 +10,15 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from torchmetrics import Metric
 
-from lightning_safety.compat.transformers_models import is_model
-from lightning_safety.control.mesh import Mesh
-from lightning_safety.parallel.handover import handed_over
+from lightning_safety.compat.transformers.models import find_models, is_model
+from lightning_safety.distributed.mesh import Mesh
+from lightning_safety.parallel.loss.token_mean import LabelCounter
 from lightning_safety.parallel.options import Options
 from lightning_safety.parallel.parallelize import parallelize
-from lightning_safety.parallel.session import Session
-from lightning_safety.parallel.shard import unshardable
-from lightning_safety.parallel.structure import find_models
-from lightning_safety.parallel.token_mean import LabelCounter
+from lightning_safety.parallel.plan import traits
+from lightning_safety.parallel.plan.module import replicated_parameters
+from lightning_safety.parallel.runtime.handover import handed_over
+from lightning_safety.parallel.runtime.session import Session
 from lightning_safety.preflight.verify import verify
 
 _KEY = "_fsdp2_safe"
@@ -41,7 +41,7 @@ def earlier_preparation(module: LightningModule, mesh: Mesh, options: Options) -
             "This module is already sharded, with other options or another precision. Use the same ones, or build a "
             "new module and load a checkpoint into it."
         )
-    whole = unshardable(module)
+    whole = replicated_parameters(module)
     if new := [name for name, p in module.named_parameters() if not isinstance(p, DTensor) and p not in whole]:
         raise ValueError(
             f"{new[0]} was made after the module had been sharded. Lightning calls configure_model before every run: "
@@ -52,12 +52,16 @@ def earlier_preparation(module: LightningModule, mesh: Mesh, options: Options) -
 
 def prepare(module: LightningModule, mesh: Mesh, options: Options, prove: bool) -> Prepared:
     for step in ("training_step", "validation_step", "test_step", "predict_step"):
-        if mesh.topology.peers > 1 and is_param_in_hook_signature(getattr(module, step), "dataloader_iter", True):
+        if mesh.topology.model_parallel_size > 1 and is_param_in_hook_signature(
+            getattr(module, step), "dataloader_iter", True
+        ):
             raise ValueError(
                 f"{step} takes dataloader_iter, so we cannot make sure that tensor- and context-parallel peers get "
                 "the same batch. Have it take the batch."
             )
-    if options.tensor_parallel_size > 1 and any(type(part).__name__ == "PrefixEncoder" for part in module.modules()):
+    if options.tensor_parallel_size > 1 and any(
+        type(part).__name__ == traits.PREFIX_ENCODER for part in module.modules()
+    ):
         raise ValueError(
             "Prefix tuning makes keys and values for all heads, which tensor parallelism splits. Use LoRA or prompt "
             "tuning, or train without tensor_parallel_size."
@@ -65,7 +69,7 @@ def prepare(module: LightningModule, mesh: Mesh, options: Options, prove: bool) 
     for metric in module.modules():
         if isinstance(metric, Metric):  # its states are neither parameters nor buffers
             metric.to(mesh.device)
-    proofs = verify(module, mesh, options) if prove and mesh.topology.peers > 1 else []
+    proofs = verify(module, mesh, options) if prove and mesh.topology.model_parallel_size > 1 else []
     with handed_over(module):
         session = parallelize(module, mesh, options)
     prepared = vars(module)[_KEY] = Prepared(session, LabelCounter(module), proofs)

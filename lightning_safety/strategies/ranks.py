@@ -14,11 +14,11 @@ from torchmetrics import Metric
 from torchmetrics.utilities.distributed import gather_all_tensors
 from typing_extensions import override
 
-from lightning_safety.compat import lightning_trainer
-from lightning_safety.control.mesh import Mesh, build_mesh
-from lightning_safety.control.topology import Topology
+from lightning_safety.compat.lightning import trainer as lightning_trainer
+from lightning_safety.distributed.mesh import Mesh, build_mesh
+from lightning_safety.distributed.topology import Topology
 from lightning_safety.parallel.options import Options
-from lightning_safety.parallel.session import Session
+from lightning_safety.parallel.runtime.session import Session
 from lightning_safety.strategies.trainer_arguments import check_hardware
 
 T = TypeVar("T")
@@ -87,7 +87,7 @@ class MeshStrategy(lightning_trainer.LaunchingStrategy):
         if not isinstance(tensor, Tensor):
             return tensor
         sums = reduce_op.lower() == "sum" if isinstance(reduce_op, str) else reduce_op == dist.ReduceOp.SUM
-        if sums and self._spans_peers(group) and not self._topology.is_leader:
+        if sums and self._spans_peers(group) and not self._topology.is_first_in_group:
             tensor.zero_()
         self._wait_for_blocks(group)
         return lightning_trainer.all_reduce(tensor, group, reduce_op)
@@ -101,24 +101,24 @@ class MeshStrategy(lightning_trainer.LaunchingStrategy):
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
         self._wait_for_blocks(group)
         gathered = super().all_gather(tensor, group, sync_grads)
-        return gathered[:: self._topology.peers] if self._spans_peers(group) else gathered
+        return gathered[:: self._topology.model_parallel_size] if self._spans_peers(group) else gathered
 
     def _wait_for_blocks(self, group: Any = None) -> None:
         if self._session is not None and group in (None, dist.group.WORLD):
             self._session.wait_for_blocks()
 
     def _spans_peers(self, group: Any) -> bool:
-        return dist.is_initialized() and self._topology.peers > 1 and group in (None, dist.group.WORLD)
+        return dist.is_initialized() and self._topology.model_parallel_size > 1 and group in (None, dist.group.WORLD)
 
     def _count_metrics_once(self) -> None:
         assert self.lightning_module is not None
-        if self._topology.peers == 1:
+        if self._topology.model_parallel_size == 1:
             return
         trainer: Any = self.lightning_module.trainer
         held = [value for holder in (self.lightning_module, *trainer.callbacks) for value in vars(holder).values()]
         for metric in _metrics_in(held):
             if metric.process_group is None and metric.dist_sync_fn is None:
-                metric.dist_sync_fn = partial(_gather_from_leaders, self._topology.peers)
+                metric.dist_sync_fn = partial(_gather_from_leaders, self._topology.model_parallel_size)
 
 
 def _metrics_in(value: object, depth: int = 4) -> Iterator[Metric]:

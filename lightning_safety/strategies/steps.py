@@ -13,13 +13,13 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from lightning_safety.compat.lightning_trainer import out_of_batches
-from lightning_safety.control.roll_call import Place, Report, roll_call
-from lightning_safety.parallel.session import Session
-from lightning_safety.parallel.token_mean import LabelCounter, TokenMean
-from lightning_safety.parallel.turns import Tie
-from lightning_safety.parallel.user_autograd import UserAutograd
-from lightning_safety.parallel.weighting import Window, scale_gradients
+from lightning_safety.compat.lightning.trainer import out_of_batches
+from lightning_safety.distributed.sync_check import Message, Phase, sync_check
+from lightning_safety.parallel.loss.token_mean import LabelCounter, TokenMean
+from lightning_safety.parallel.loss.weighting import Window, scale_gradients
+from lightning_safety.parallel.runtime.lockstep import Tie
+from lightning_safety.parallel.runtime.session import Session
+from lightning_safety.parallel.runtime.user_autograd import UserAutograd
 from lightning_safety.strategies import remedies
 
 
@@ -31,7 +31,7 @@ class Steps:
         self._by_token = by_token
         self._seed: int | None = None
         self._given_weight: Tensor | None = None
-        self._epoch: tuple[Place, int] | None = None
+        self._epoch: tuple[Phase, int] | None = None
         self._announced: set[str] = set()
         self._autograd = UserAutograd(session, partial(self.weigh, is_the_steps=False))
         self._ends_epoch = False
@@ -42,7 +42,7 @@ class Steps:
         if self._trainer.predicting:
             self._serve_if_done()
         else:
-            roll_call(self._session.mesh, Report(self._place, out_of_batches(self._trainer)), self._when)
+            sync_check(self._session.mesh, Message(self._place, out_of_batches(self._trainer)), self._when)
 
     def new_epoch(self) -> bool:
         """Whether another epoch or another loop has begun since this was last asked."""
@@ -126,14 +126,14 @@ class Steps:
 
     def _serve_if_done(self) -> None:
         if out_of_batches(self._trainer):  # predictions are not padded, so some ranks get a batch less
-            self._session.serve(Place.PREDICTION)
+            self._session.serve(Phase.PREDICTION)
 
     @property
-    def _place(self) -> Place:
+    def _place(self) -> Phase:
         trainer = self._trainer
         if trainer.training or trainer.predicting:
-            return Place.TRAINING if trainer.training else Place.PREDICTION
-        return Place.TEST if trainer.testing else Place.VALIDATION
+            return Phase.TRAINING if trainer.training else Phase.PREDICTION
+        return Phase.TEST if trainer.testing else Phase.VALIDATION
 
     @property
     def _when(self) -> str:

@@ -8,7 +8,7 @@ from lightning.pytorch.strategies import ParallelStrategy
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import nn
 
-from lightning_safety.compat.lightning_trainer import given_checkpoint_io, is_batch_norm
+from lightning_safety.compat.lightning.trainer import given_checkpoint_io, is_batch_norm
 from lightning_safety.strategies.precision import ShardedPrecision
 
 # All that these do follows from their ``precision`` and their ``scaler``.

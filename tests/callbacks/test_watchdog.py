@@ -8,8 +8,9 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader
 
 from lightning_safety import FSDP2SafeStrategy, PreemptionCheckpoint
-from lightning_safety.callbacks import recorder, watchdog
-from lightning_safety.callbacks.recording import recorder_of
+from lightning_safety.callbacks import watchdog
+from lightning_safety.callbacks._shared import recorder
+from lightning_safety.callbacks._shared.recording import recorder_of
 from lightning_safety.callbacks.watchdog import Watchdog
 from lightning_safety.diagnosis.records import Record, read_run
 from tests.callbacks import planted

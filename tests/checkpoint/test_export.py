@@ -11,8 +11,8 @@ from torch.utils.data import default_collate
 from transformers import AutoModelForCausalLM
 
 from lightning_safety import from_pretrained
-from lightning_safety.checkpoint import export
-from lightning_safety.checkpoint.manifest import fingerprint
+from lightning_safety.checkpoint.hf import export
+from lightning_safety.checkpoint.storage.manifest import fingerprint
 from lightning_safety.cli import main
 from tests.checkpoint.test_load import edit_files
 from tests.support import models, ranks, training

@@ -9,8 +9,8 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_safety import PreemptionCheckpoint
-from lightning_safety.checkpoint.manifest import Manifest
-from lightning_safety.checkpoint.shards import local
+from lightning_safety.checkpoint.storage.manifest import Manifest
+from lightning_safety.checkpoint.storage.shards import local
 from tests.checkpoint.counter import Counter, fit, trainer
 from tests.support import ranks, training
 

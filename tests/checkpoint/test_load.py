@@ -12,7 +12,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from lightning import Callback, Trainer
 
-from lightning_safety.checkpoint.manifest import fingerprint
+from lightning_safety.checkpoint.storage.manifest import fingerprint
 from tests.support import models, ranks, training
 
 

@@ -11,8 +11,8 @@ from torch.utils.data import DataLoader, default_collate
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from lightning_safety import from_pretrained
-from lightning_safety.checkpoint.pretrained import streaming
-from lightning_safety.compat.transformers_weights import dtype_argument
+from lightning_safety.checkpoint.hf.pretrained import streaming
+from lightning_safety.compat.transformers.weights import dtype_argument
 from tests.support import models, ranks, training
 
 TP = {"tensor_parallel_size": 2}

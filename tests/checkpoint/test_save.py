@@ -12,8 +12,9 @@ import torch
 from lightning import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from lightning_safety.checkpoint import folder, save, shards
-from lightning_safety.checkpoint.manifest import Manifest, fingerprint
+from lightning_safety.checkpoint import save
+from lightning_safety.checkpoint.storage import folder, shards
+from lightning_safety.checkpoint.storage.manifest import Manifest, fingerprint
 from tests.support import ranks, training
 
 BACKGROUND = {"async_checkpoint": True}

@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from lightning_safety.callbacks.last_checkpoint import warn_if_a_stop_cannot_save
+from lightning_safety.callbacks._shared.last_checkpoint import warn_if_a_stop_cannot_save
 from tests.checkpoint.counter import Counter, fit, trainer
 from tests.support import ranks, training
 

@@ -1,8 +1,8 @@
 """Pieces from which the tests write logs, and a way to diagnose one without a file."""
 
-from lightning_safety.diagnosis.logs import LogReader
+from lightning_safety.diagnosis.evidence import Job
+from lightning_safety.diagnosis.logs.scan import LogReader
 from lightning_safety.diagnosis.ranking import rank_findings
-from lightning_safety.diagnosis.sightings import Job
 
 CLOSED = "RuntimeError: [gloo/transport/tcp/pair.cc:534] Connection closed by peer [192.0.2.4]:4100"
 TIME_LIMIT = "slurmstepd: error: *** JOB 4410 ON gpu7 CANCELLED AT 2025-03-02T10:00:01 DUE TO TIME LIMIT ***\n"

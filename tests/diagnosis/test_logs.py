@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lightning_safety.diagnosis.advice import CAUSES
-from lightning_safety.diagnosis.lines import REACH
-from lightning_safety.diagnosis.logs import MATCHES_READ
+from lightning_safety.diagnosis.logs.lines import REACH
+from lightning_safety.diagnosis.logs.scan import MATCHES_READ
 from lightning_safety.diagnosis.rendering import as_json, as_text
 from tests.diagnosis.logs import CLOSED, findings, out_of_memory, steps, summary, traceback, verdict
 from tests.diagnosis.test_signatures import SAMPLES

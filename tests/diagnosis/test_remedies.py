@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 from lightning_safety.diagnosis.advice import CAUSES, ONLY_A_SUMMARY
+from lightning_safety.diagnosis.logs.signatures import signatures_in
 from lightning_safety.diagnosis.remedies import REMEDIES
-from lightning_safety.diagnosis.signatures import signatures_in
 from tests.diagnosis.logs import findings, steps, summary, timeout, traceback
 
 

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from lightning_safety.diagnosis.advice import CAUSES
-from lightning_safety.diagnosis.signatures import SIGNATURES, signatures_in
+from lightning_safety.diagnosis.logs.signatures import SIGNATURES, signatures_in
 from tests.diagnosis.logs import findings, steps
 
 SECTIONS = Path(__file__).with_name("samples.txt").read_text(encoding="utf-8").split("\n== ")[1:]

@@ -13,7 +13,7 @@ from torch.utils.data import default_collate
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from lightning_safety import from_pretrained
-from lightning_safety.checkpoint.export import export
+from lightning_safety.checkpoint.hf.export import export
 from tests.support import models, parity, ranks
 from tests.support.layouts import CP, OFFLOAD, RECOMPUTE, SP, TP
 
@@ -110,7 +110,7 @@ class Normalising(nn.Module):
         self.register_buffer("mean", torch.ones(4))
 
     def forward(self, features):
-        hidden = self.layer(features - self.mean).float()
+        hidden = (self.layer(features - self.mean) @ self.mean.diag() @ torch.eye(4, device=features.device)).float()
         assert (hidden @ hidden.T).dtype == torch.float32
         return hidden.sum()
 
@@ -119,6 +119,8 @@ def train_other_cases():
     overflow_in_fp16()
     module = parity.Task(Normalising(), lambda model, batch: model(batch))
     parity.trainer(precision="bf16-true").fit(module, parity.loader([torch.zeros(2, 4)]))
+    masks_by_a_buffer = parity.Task(models.model("openai-gpt"), lambda model, batch: model(**batch).loss)
+    parity.trainer(RECOMPUTE, precision="bf16-true").fit(masks_by_a_buffer, parity.loader([BATCH]))
 
 
 def test_fp16_spares_what_would_overflow_and_true_bf16_spares_the_users_fp32_products():

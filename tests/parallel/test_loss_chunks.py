@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from lightning_safety.parallel.loss_chunks import Curve, summed_cross_entropy
+from lightning_safety.parallel.loss.chunks import Curve, summed_cross_entropy
 from tests.support.ranks import DEVICE
 
 

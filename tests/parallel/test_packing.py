@@ -12,8 +12,8 @@ from peft import LoraConfig, get_peft_model
 from torch.nn.attention.flex_attention import create_block_mask, create_mask
 from transformers import DynamicCache
 
-from lightning_safety.parallel.cache import watch_calls
-from lightning_safety.parallel.packing import _narrowed
+from lightning_safety.parallel.runtime.cache import watch_calls
+from lightning_safety.parallel.runtime.packing import _narrowed
 from tests.support import models, parity, ranks
 from tests.support.layouts import CP, RECOMPUTE, SP
 
@@ -38,7 +38,7 @@ def loss_of_lone_documents(model):
 
 def watched(model):
     said = []
-    watch_calls(model, stacks=(), announce=said.append)
+    watch_calls(model, states={}, announce=said.append)
     return model, said
 
 

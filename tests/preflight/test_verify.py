@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.data import DataLoader
 from transformers.models.llama.modeling_llama import LlamaMLP
 
-from lightning_safety.control.mesh import build_mesh
+from lightning_safety.distributed.mesh import build_mesh
 from lightning_safety.parallel.options import Options
 from lightning_safety.preflight.verify import verify
 from tests.support import models, parity, ranks

@@ -11,7 +11,7 @@ from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
 from torchmetrics import CatMetric, MeanMetric, SumMetric
 
-from lightning_safety.control.roll_call import RanksOutOfStep
+from lightning_safety.distributed.sync_check import RanksOutOfStep
 from tests.support import lines, parity, ranks
 from tests.support.lines import own_rows, rank
 

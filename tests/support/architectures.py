@@ -13,7 +13,8 @@ from torch.distributed.tensor import DTensor
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from lightning_safety import FSDP2SafeStrategy
-from lightning_safety.compat.transformers_configs import is_config
+from lightning_safety.compat.transformers.config import is_config
+from lightning_safety.parallel.runtime.cache import watch_calls
 from lightning_safety.preflight.shrink import shrink
 from tests.support import models, ranks
 
@@ -118,6 +119,7 @@ def summed_loss(model, rows):
 def plain_update(model):
     """Each weight's change in one SGD step on the mean loss over all labels. The model stays as it was."""
     model = copy.deepcopy(model)
+    watch_calls(model, {}, lambda _: None)  # keeps packed documents apart, which test_packing.py checks by itself
     losses, counts = zip(*(summed_loss(model, rows) for rows in batches(model)), strict=True)
     (sum(losses) / sum(counts)).backward()
     return {name: torch.zeros_like(p) if p.grad is None else -RATE * p.grad for name, p in model.named_parameters()}

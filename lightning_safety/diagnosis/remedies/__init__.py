@@ -6,9 +6,9 @@ is searched, never a whole log: an entry costs no time, and cannot make a findin
 
 from functools import cache
 
-from lightning_safety.diagnosis.phrases import Catalogue, Signature
+from lightning_safety.diagnosis.evidence import Weight
+from lightning_safety.diagnosis.logs.phrases import Catalogue, Signature
 from lightning_safety.diagnosis.remedies import cluster, devices, installation, loading, training
-from lightning_safety.diagnosis.sightings import Weight
 
 REMEDIES = {
     Signature(phrase, cause, Weight.CLUE): remedy

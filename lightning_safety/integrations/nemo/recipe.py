@@ -7,7 +7,7 @@ from typing import Any
 from torch.distributed.fsdp import CPUOffloadPolicy
 
 from lightning_safety.callbacks import safety_callbacks
-from lightning_safety.compat.nemo_trainer import given_arguments
+from lightning_safety.compat.nemo import given_arguments
 from lightning_safety.integrations.nemo.strategy import AutomodelStrategy
 from lightning_safety.strategies import FSDP2SafeStrategy
 

@@ -9,13 +9,12 @@ from lightning.pytorch.utilities.types import STEP_OUTPUT
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_safety.compat.nemo_trainer import given_arguments, is_automodel
+from lightning_safety.compat.nemo import given_arguments, is_automodel
+from lightning_safety.compat.transformers.models import IGNORE_INDEX
 from lightning_safety.integrations.nemo.lora import describe_adapter
 from lightning_safety.strategies import FSDP2SafeStrategy
 from lightning_safety.strategies.checkpointing import PathLike
 from lightning_safety.strategies.ranks import MeshStrategy
-
-IGNORED_LABEL = -100
 
 
 class _CountsLabels(MeshStrategy):
@@ -23,7 +22,7 @@ class _CountsLabels(MeshStrategy):
 
     @override
     def training_step(self, batch: Any, *args: Any, **kwargs: Any) -> STEP_OUTPUT:
-        counted = batch["labels"] != IGNORED_LABEL
+        counted = batch["labels"] != IGNORE_INDEX
         if (mask := batch.get("loss_mask")) is not None:
             counted &= mask.view_as(counted) != 0
         self._labels = counted.sum()

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from lightning_safety.compat.torch_fake import cpu_autocast_rules, tree_map_only, unfused_attention
+from lightning_safety.compat.torch.memory import cpu_autocast_rules, tree_map_only, unfused_attention
 
 # What CUDA's autocast computes in float32 and the CPU's does not, as far as language models use it.
 _IN_FLOAT32 = (

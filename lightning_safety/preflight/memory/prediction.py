@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from lightning_safety.compat.torch_fake import imagined_ranks
-from lightning_safety.compat.transformers_attention import implementation
+from lightning_safety.compat.torch.memory import imagined_ranks
+from lightning_safety.compat.transformers.attention import implementation
 from lightning_safety.parallel.attention_guard import largest_safe_batch
+from lightning_safety.preflight.memory.allocation_trace import FOREVER, Allocation, TooManySteps, at_peak
+from lightning_safety.preflight.memory.dry_run import Rehearsal, Shard, Trace
 from lightning_safety.preflight.memory.job import GIB, Job
-from lightning_safety.preflight.memory.ledger import FOREVER, Allocation, TooManySteps, at_peak
-from lightning_safety.preflight.memory.rehearsal import Rehearsal, Shard, Trace
 from lightning_safety.preflight.memory.thinning import thin
 
 PURPOSES = ("weights", "gradients", "optimizer", "activations", "logits", "buffers")

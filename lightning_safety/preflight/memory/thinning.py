@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from lightning_safety.parallel.structure import find_stacks
+from lightning_safety.parallel.plan.structure import find_stacks
 from lightning_safety.parallel.wrapping import Signature, with_main_output
 
 

@@ -10,7 +10,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 from lightning_safety import FSDP2SafeStrategy
-from lightning_safety.checkpoint.export import export
+from lightning_safety.checkpoint.hf.export import export
 from lightning_safety.integrations.nemo import apply
 from tests.integrations.nemo2 import job
 from tests.support import ranks

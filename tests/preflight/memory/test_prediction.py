@@ -8,7 +8,7 @@ import torch
 from benchmarks import memory_plan
 from benchmarks.memory_plan import Case
 from lightning_safety.parallel.options import Options
-from lightning_safety.parallel.structure import find_stacks
+from lightning_safety.parallel.plan.structure import find_stacks
 from lightning_safety.preflight.memory import prediction
 from lightning_safety.preflight.memory.job import GIB, OPTIMIZERS, Job
 from lightning_safety.preflight.source import build_model

@@ -1,0 +1,128 @@
+"""Where a stopping run saves, so that the next one finds the checkpoint with ``ckpt_path="last"``.
+
+Lightning looks only in the folders of the Trainer's ``ModelCheckpoint`` callbacks. There may be none, and by default
+the folder is that of the logger's version, which is new in every run. Then we use a folder that stays.
+"""
+
+import itertools
+import os
+from pathlib import Path
+from weakref import WeakKeyDictionary, WeakSet
+
+import torch
+from lightning.fabric.utilities.cloud_io import get_filesystem
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.utilities import rank_zero_warn
+
+from lightning_safety.callbacks._shared.protocol import StepControl
+from lightning_safety.checkpoint.finite import NonFiniteError, nan_in_trained_weights
+from lightning_safety.checkpoint.storage import folder
+from lightning_safety.checkpoint.storage.trial import trial_room
+from lightning_safety.compat.lightning.checkpoints import last_in_folder, model_checkpoints
+from lightning_safety.compat.lightning.signals import has_last
+
+_follow_the_logger: WeakSet[ModelCheckpoint] = WeakSet()
+# What ckpt_path="last" saw in the stand-in's folder: an earlier stop of this run, even if it then chose a later save.
+_earlier_stop: WeakKeyDictionary[Trainer, str] = WeakKeyDictionary()
+
+
+def lasting_keepers(trainer: Trainer) -> list[ModelCheckpoint]:
+    """The callbacks whose folder is the same in the next run. This can be told only before their first ``setup``."""
+    keepers = model_checkpoints(trainer)
+    _follow_the_logger.update(keeper for keeper in keepers if keeper.dirpath is None and trainer.loggers)
+    return [keeper for keeper in keepers if keeper not in _follow_the_logger]
+
+
+def stand_in_keeper(trainer: Trainer) -> ModelCheckpoint | None:
+    """One for ``default_root_dir/checkpoints``, unless the Trainer has a lasting one of its own."""
+    return None if lasting_keepers(trainer) else ModelCheckpoint(f"{trainer.default_root_dir}/checkpoints")
+
+
+def extra_keepers(trainer: Trainer) -> list[ModelCheckpoint]:
+    """Where else ``ckpt_path="last"`` has to look.
+
+    A checkpoint in a folder that stays may have been overtaken by a run that saved under its logger's version.
+    """
+    extra = [stand_in] if (stand_in := stand_in_keeper(trainer)) else []
+    if stand_in:
+        _earlier_stop[trainer] = last_in_folder(stand_in)
+    follows = any(keeper in _follow_the_logger for keeper in trainer.checkpoint_callbacks)
+    if not (follows and any(has_last(keeper, trainer) for keeper in extra + lasting_keepers(trainer))):
+        return extra
+    root = f"{trainer.loggers[0].save_dir or trainer.default_root_dir}/{trainer.loggers[0].name}"
+    versions = files.ls(root, detail=False) if (files := get_filesystem(root)).isdir(root) else []
+    return extra + [ModelCheckpoint(f"{root}/{Path(version).name}/checkpoints") for version in versions]
+
+
+def warn_if_a_stop_cannot_save(trainer: Trainer) -> None:
+    """For before step 1. It is no error, since a run that is never stopped does not need the folder."""
+    parent = os.fspath(_keeper_of_last(trainer).dirpath or "")
+    if trainer.is_global_zero and parent and "://" not in parent:
+        try:
+            with trial_room(Path(parent)):
+                pass
+        except OSError as error:
+            rank_zero_warn(f"If this run is preempted, it cannot save a checkpoint in {parent}: {error}")
+
+
+def save_last(trainer: Trainer) -> str:
+    """Save under the name that a ``ModelCheckpoint`` gives its last checkpoint. All ranks call this.
+
+    It takes the place of this run's earlier one, and the callback's next takes its place, so that stops do not pile up.
+    """
+    if not isinstance(trainer.precision_plugin, StepControl):  # our strategy checks every save
+        _refuse_nan(trainer)
+    keeper = _keeper_of_last(trainer)
+    figures = trainer.callback_metrics | {
+        "epoch": torch.tensor(trainer.current_epoch),
+        "step": torch.tensor(trainer.global_step),
+    }
+    resumed = os.fspath(trainer.ckpt_path or "")  # after a requeue, a link to the one that the stop saved
+    names = [keeper.last_model_path, resumed, os.path.realpath(resumed), _earlier_stop.get(trainer, "")]
+    own = trainer.strategy.broadcast([_absolute(path) for path in names if path])
+    for version in itertools.chain([None], itertools.count(keeper.STARTING_VERSION)):
+        path = keeper.format_checkpoint_name(figures, keeper.CHECKPOINT_NAME_LAST, version)
+        if _absolute(path) in own or not keeper.file_exists(path, trainer):
+            break
+    previous, keeper.last_model_path = keeper.last_model_path, path
+    try:
+        _save_over(trainer, path)
+    except Exception:
+        keeper.last_model_path = previous
+        raise
+    if previous and previous != path and Path(previous).parent == Path(path).parent:  # the name holds the step
+        trainer.strategy.remove_checkpoint(previous)
+    return path
+
+
+def _keeper_of_last(trainer: Trainer) -> ModelCheckpoint:
+    return stand_in_keeper(trainer) or max(lasting_keepers(trainer), key=lambda keeper: bool(keeper.save_last))
+
+
+def _save_over(trainer: Trainer, path: str) -> None:
+    """Replace a link itself. Other strategies would write through it, over a checkpoint that is to be kept."""
+    if isinstance(trainer.precision_plugin, StepControl) or not trainer.strategy.broadcast(Path(path).is_symlink()):
+        trainer.save_checkpoint(path, weights_only=False)
+        return
+    draft = None
+    if trainer.is_global_zero:
+        folder.sweep(Path(path).parent)
+        draft = folder.Draft(Path(path))
+    try:
+        trainer.save_checkpoint(trainer.strategy.broadcast(draft.entry if draft else ""), weights_only=False)
+        if draft:
+            draft.swap_in()
+    finally:
+        if draft:
+            draft.close()
+
+
+def _refuse_nan(trainer: Trainer) -> None:
+    if trainer.strategy.reduce_boolean_decision(nan_in_trained_weights(trainer.lightning_module), all=False):
+        raise NonFiniteError("No checkpoint was saved, because the weights hold NaN. Earlier checkpoints are intact.")
+
+
+def _absolute(path: str) -> Path:
+    """With the links in its folders resolved, as ``ModelCheckpoint`` has them."""
+    return Path(path).parent.resolve() / Path(path).name

@@ -1,0 +1,177 @@
+"""What the monitors share: one message between the ranks after each step, and one way to log and to stop."""
+
+import math
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.utilities import rank_zero_info
+from typing_extensions import override
+
+from lightning_safety.callbacks._shared.last_checkpoint import extra_keepers, lasting_keepers
+from lightning_safety.callbacks._shared.protocol import StepControl
+from lightning_safety.callbacks._shared.stopping import Stop, stop_together
+from lightning_safety.compat.lightning import steps as lightning_steps
+from lightning_safety.compat.lightning.signals import widen_search_for_last
+from lightning_safety.distributed.host_group import HostGroup
+
+Report = dict[str, float]
+UNKNOWN = math.nan
+STATE_VERSION = 1
+
+
+@dataclass
+class Step:
+    """A step that has ended on all ranks. ``is_final`` marks one more round, when training has ended."""
+
+    trainer: Trainer
+    number: int
+    is_logged: bool
+    is_final: bool = False
+    metrics: dict[str, float] = field(default_factory=dict)
+    stop: Stop | None = None
+
+
+class Monitor(Callback):
+    """A callback that tells the other ranks what it saw in each step, and draws the same conclusion on all of them.
+
+    The reports of all monitors travel together, between the hosts. The last monitor in the Trainer's list sends them.
+    """
+
+    def __init__(self) -> None:
+        self._channel: HostGroup | None = None
+        self._until_the_end = ExitStack()
+        self._explained: set[str] = set()
+
+    def _begin(self, trainer: Trainer) -> None:
+        """Set up for one ``fit``. What has to be undone goes on ``_until_the_end``."""
+
+    def _report(self, step: Step) -> Report:
+        """What this rank saw. Every rank gives the same keys, with ``UNKNOWN`` where it has no value."""
+        return {}
+
+    def _review(self, step: Step, reports: list[Report]) -> None:
+        """Read every rank's report, and set the step's ``metrics`` and ``stop``."""
+
+    def _summary(self) -> str | None:
+        """A line for the end of ``fit``."""
+        return None
+
+    @override
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        lasting_keepers(trainer)  # while they can be told from the others
+
+    @override
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        first = _monitors(trainer)[0]
+        self._channel = HostGroup(lightning_steps.collective_timeout(trainer)) if self is first else first._channel
+        self._begin(trainer)
+
+    @override
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if self is not _monitors(trainer)[-1] or lightning_steps.is_accumulating(trainer):
+            return
+        number, interval = lightning_steps.logger_step(trainer), trainer.log_every_n_steps  # type: ignore[attr-defined]
+        step = Step(trainer, number, is_logged=interval > 0 and (number + 1) % interval == 0)
+        self._confer(step)
+        if step.stop is not None:
+            # The step is whole only when everyone has seen it end: a later hook may keep an average of the weights.
+            callbacks = _callbacks(trainer)
+            for callback in callbacks[callbacks.index(self) + 1 :]:
+                if not isinstance(callback, Checkpoint):
+                    callback.on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
+            pl_module.on_train_batch_end(outputs, batch, batch_idx)
+            if not isinstance(trainer.precision_plugin, StepControl):  # our strategy keeps its own place
+                lightning_steps.count_batch_as_done(trainer)
+            stop_together(trainer, step.stop)
+
+    @override
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self is _monitors(trainer)[-1]:
+            step = Step(trainer, lightning_steps.logger_step(trainer) - 1, is_logged=False, is_final=True)
+            self._confer(step)
+            if step.stop is not None:
+                stop_together(trainer, step.stop)
+
+    @override
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._channel is not None and (line := self._summary()):
+            rank_zero_info(line)
+        self._end()
+
+    @override
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._end()
+
+    def _end(self) -> None:
+        self._channel = None
+        self._until_the_end.close()
+
+    def _confer(self, step: Step) -> None:
+        assert self._channel is not None
+        monitors = _monitors(step.trainer)
+        own = [monitor._report(step) for monitor in monitors]
+        ranks = [iter(values) for values in self._channel.exchange([v for report in own for v in report.values()])]
+        for monitor, keys in zip(monitors, own, strict=True):
+            monitor._review(step, [{key: next(values) for key in keys} for values in ranks])
+        if step.is_logged:
+            _log(step)
+
+    def _explain(self, what: str, why: str) -> None:
+        """Say once why a figure is missing."""
+        if what not in self._explained:
+            self._explained.add(what)
+            rank_zero_info(f"{type(self).__name__} leaves out {what}: {why}")
+
+    def _check_version(self, state: dict[str, Any]) -> None:
+        if state["version"] > STATE_VERSION:
+            raise ValueError(
+                f"The checkpoint holds version {state['version']} of {type(self).__name__}'s state, and this release "
+                f"reads up to version {STATE_VERSION}. Upgrade lightning-safety."
+            )
+
+
+def starts_afresh(trainer: Trainer) -> bool:
+    """Whether this ``fit`` neither resumes a checkpoint nor continues an earlier one."""
+    return trainer.global_step == 0 and trainer.ckpt_path is None
+
+
+def require_positive(name: str, value: object, kind: type = float) -> None:
+    """Refuse a constructor's argument unless it is None or a finite number above zero."""
+    if value is None:
+        return
+    if isinstance(value, bool) or not isinstance(value, int | kind) or not 0 < value < math.inf:  # type: ignore[operator]
+        raise ValueError(f"{name} must be a positive {'integer' if kind is int else 'number'} or None, not {value!r}.")
+
+
+def require_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise ValueError(f"{name} must be True or False, not {value!r}.")
+
+
+def _callbacks(trainer: Trainer) -> list[Callback]:
+    return trainer.callbacks  # type: ignore[attr-defined]
+
+
+def _monitors(trainer: Trainer) -> list[Monitor]:
+    return [callback for callback in _callbacks(trainer) if isinstance(callback, Monitor)]
+
+
+def _log(step: Step) -> None:
+    # Not through ``LightningModule.log``, which would round a count of tokens to float32 and copy it to the device.
+    metrics = {key: float(value) for key, value in step.metrics.items() if math.isfinite(value)}
+    if not metrics:
+        return
+    for logger in step.trainer.loggers:
+        logger.log_metrics(dict(metrics), step=step.number)
+    values = torch.tensor(list(metrics.values()), dtype=torch.float64, device="cpu").unbind()
+    step.trainer.callback_metrics.update(zip(metrics, values, strict=True))
+    step.trainer.logged_metrics.update(zip(metrics, values, strict=True))
+
+
+widen_search_for_last(lambda trainer: extra_keepers(trainer) if _monitors(trainer) else [])

@@ -1,0 +1,185 @@
+"""The hooks that tell a rank's recorder where it is."""
+
+import logging
+import os
+import platform
+import secrets
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import is_dataclass
+from datetime import datetime, timezone
+from functools import partial
+from itertools import count
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.trainer.states import TrainerFn
+from torch.multiprocessing.spawn import ProcessException, ProcessRaisedException
+from typing_extensions import override
+
+from lightning_safety.callbacks._shared.recorder import START_UP, Recorder
+from lightning_safety.compat.intercept import intercepted
+from lightning_safety.compat.torch.distributed import first_proposal
+from lightning_safety.diagnosis import records
+from lightning_safety.diagnosis.redaction import redact
+
+log = logging.getLogger(__name__)
+
+TRAINING, SAVING, FINISHING = "the training step", "a checkpoint's save", "the end of training"
+
+# Kept here and not on the callbacks, which may be pickled or copied at any time.
+_recorders: WeakKeyDictionary[Trainer, Recorder] = WeakKeyDictionary()
+_distributed_runs = count()
+
+
+class RecordingCallback(Callback):
+    """Any number of these share one recorder for each ``fit``, ``validate``, ``test`` or ``predict``."""
+
+    @override
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        recorder_of(trainer)
+
+    @override
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if recorder := _recorders.pop(trainer, None):
+            recorder.finish()
+
+    @override
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        try:
+            if isinstance(exception, ProcessException) and trainer not in _recorders:
+                _record_for_spawned_rank(trainer, exception)
+            else:
+                recorder_of(trainer).fail(exception)
+                self._after_failure(recorder_of(trainer), exception)
+        except Exception as error:  # whatever is broken by now, our own trouble must not take the run's error's place
+            log.warning("Rank %s could not report its failure: %r", trainer.global_rank, error)
+        callbacks = trainer.callbacks  # type: ignore[attr-defined]
+        if self is [callback for callback in callbacks if isinstance(callback, RecordingCallback)][-1]:
+            _recorders.pop(trainer, None)
+
+    @override
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        recorder_of(trainer).record.layout = _layout(trainer)  # the strategy has only now settled it
+
+    def _after_failure(self, recorder: Recorder, exception: BaseException) -> None:
+        """The rank's last record has been written."""
+
+    def _enter(self, trainer: Trainer, phase: str, batch: object = None) -> None:
+        if recorder := _recorders.get(trainer):
+            _move(recorder, trainer, phase)
+            recorder.hold(batch)
+
+    def _within_step(self, trainer: Trainer, phase: str) -> None:
+        if recorder := _recorders.get(trainer):
+            recorder.move(phase, trainer.global_step, on_trail=False)
+
+    @override
+    def on_train_epoch_start(self, trainer: Trainer, *_: Any) -> None:
+        self._enter(trainer, "the start of an epoch")
+
+    @override
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, *_: Any) -> None:
+        self._enter(trainer, TRAINING, batch)
+
+    @override
+    def on_before_backward(self, trainer: Trainer, *_: Any) -> None:
+        self._within_step(trainer, "backward")
+
+    @override
+    def on_after_backward(self, trainer: Trainer, *_: Any) -> None:
+        self._within_step(trainer, "the optimizer's step")
+
+    @override
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        self._enter(trainer, "the wait for a training batch")
+
+    @override
+    def on_train_epoch_end(self, trainer: Trainer, *_: Any) -> None:
+        self._enter(trainer, "the end of an epoch")
+
+    def _start_evaluation(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._enter(trainer, "the start of an evaluation")
+
+    def _start_batch(self, trainer: Trainer, pl_module: LightningModule, batch: Any, *_: Any, **__: Any) -> None:
+        self._enter(trainer, "an evaluation step", batch)
+
+    def _end_batch(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        self._enter(trainer, "the wait for an evaluation batch")
+
+    def _end_evaluation(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._enter(trainer, "the end of an evaluation")
+
+    on_validation_start = on_test_start = on_predict_start = _start_evaluation
+    on_validation_batch_start = on_test_batch_start = on_predict_batch_start = _start_batch
+    on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _end_batch
+    on_validation_epoch_end = on_test_epoch_end = on_predict_epoch_end = _end_evaluation
+
+    @override
+    def on_train_end(self, trainer: Trainer, *_: Any) -> None:
+        self._enter(trainer, FINISHING)
+
+
+def recorder_of(trainer: Trainer) -> Recorder:
+    """The recorder of the run under way, started if need be."""
+    if trainer not in _recorders:
+        folder = _reports(trainer) / _run_name(trainer)
+        recorder = Recorder(folder, trainer.global_rank, trainer.world_size, trainer.strategy.root_device)
+        recorder.record.layout, recorder.record.versions = _layout(trainer), _versions()
+        recorder.until_the_end.enter_context(intercepted(trainer, "save_checkpoint", partial(_save, recorder, trainer)))
+        _recorders[trainer] = recorder
+    return _recorders[trainer]
+
+
+def _move(recorder: Recorder, trainer: Trainer, phase: str) -> None:
+    """A fit starts up until its first batch: it may yet build its loader, and read past the batches that are done."""
+    is_starting = recorder.position[0] == START_UP and trainer.state.fn == TrainerFn.FITTING and phase != TRAINING
+    recorder.move(START_UP if is_starting else phase, trainer.global_step)
+
+
+def _save(recorder: Recorder, trainer: Trainer, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    """No hook marks the end of a save, nor the start of one that holds only weights."""
+    interrupted = recorder.position[0]
+    if interrupted != START_UP:
+        recorder.move(SAVING, trainer.global_step)
+    save(*args, **kwargs)
+    recorder.move(interrupted, trainer.global_step)
+
+
+def _reports(trainer: Trainer) -> Path:
+    root = str(trainer.default_root_dir)
+    return Path("." if "://" in root else root, records.FOLDER).absolute()  # a dying rank cannot wait for an upload
+
+
+def _run_name(trainer: Trainer) -> str:
+    """The same on all ranks, unlike that of any other job in the same folder, and in the order of starting."""
+    name = f"{datetime.now(timezone.utc):%Y%m%d-%H%M%S.%f}-{secrets.token_hex(2)}"
+    if trainer.world_size > 1:
+        with suppress(RuntimeError):  # the store's host may be the rank that failed
+            attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)  # torchrun's store outlives its workers
+            name = first_proposal(f"lightning_safety/{attempt}/{next(_distributed_runs)}", name)
+    return name
+
+
+def _layout(trainer: Trainer) -> dict[str, str | int]:
+    options = getattr(trainer.precision_plugin, "options", None)  # our strategy's
+    layout = {"strategy": type(trainer.strategy).__name__, "precision": trainer.precision, "nodes": trainer.num_nodes}
+    layout |= vars(options) if is_dataclass(options) else {}
+    return {name: value for name, value in layout.items() if isinstance(value, str | int)}
+
+
+def _versions() -> dict[str, str]:
+    loaded = [sys.modules[name] for name in ("torch", "lightning", "transformers", "peft") if name in sys.modules]
+    return {"python": platform.python_version()} | {module.__name__: str(module.__version__) for module in loaded}
+
+
+def _record_for_spawned_rank(trainer: Trainer, exception: ProcessException) -> None:
+    """Under ``ddp_spawn``, only the parent hears of a rank's exception."""
+    runs = sorted(_reports(trainer).glob("*/"))
+    if isinstance(exception, ProcessRaisedException) and runs:
+        record = records.read(runs[-1] / f"rank{exception.error_index}.json")
+        record.errors = [redact(str(exception), ())]
+        record.write(runs[-1])

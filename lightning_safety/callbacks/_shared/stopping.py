@@ -1,0 +1,100 @@
+"""Ending a run on all ranks together, with a checkpoint that ``ckpt_path="last"`` finds and a status other than 0."""
+
+import logging
+import os
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+
+from lightning_safety.callbacks._shared.last_checkpoint import save_last
+from lightning_safety.checkpoint.finite import NonFiniteError
+from lightning_safety.compat.lightning.checkpoints import is_for_requeue
+from lightning_safety.compat.lightning.signals import next_requeue_path
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Stop:
+    """A decision that all ranks share. ``cause`` is one of those that ``lightning-safety diagnose`` knows."""
+
+    cause: str
+    ranks: list[int]
+    message: str
+    save: bool = True
+    signal: int | None = None
+    requeue: bool = False
+
+
+class RunStopped(RuntimeError):
+    """Raised on every rank when a monitor ends a run that cannot go on."""
+
+    stop: Stop
+
+
+class Preempted(SIGTERMException):
+    """Raised on every rank after a signal. It is a ``SystemExit``, with the status that shells give to that signal."""
+
+    stop: Stop
+
+
+def stop_together(trainer: Trainer, stop: Stop) -> None:
+    """Every rank calls this at the end of the same step. It does not return."""
+    message = stop.message
+    if stop.save:
+        if trainer.is_global_zero:  # said first, since the save may be what is killed
+            log.warning("%s Saving a checkpoint.", message)
+        trainer.should_stop = True  # so that the save is finished, and not left to the background
+        try:
+            path = save_last(trainer)
+        except NonFiniteError as refusal:  # on all ranks. The run still ends for its own reason, and is not requeued.
+            message += f" {refusal}"
+        else:
+            message += f" The checkpoint is {path}; resume with trainer.fit(..., ckpt_path={path!r})."
+            if stop.requeue:
+                _requeue(trainer, path)
+    error = RunStopped(message) if stop.signal is None else Preempted(128 + stop.signal)
+    error.stop = stop
+    if trainer.is_global_zero and stop.signal is not None:  # Python prints nothing for a SystemExit
+        log.warning(message)
+    # Launchers kill all ranks when one has ended, so none ends before rank 0 is done.
+    trainer.strategy.barrier()
+    raise error
+
+
+def _requeue(trainer: Trainer, checkpoint: str) -> None:
+    """Do what Lightning's handler of SLURM's signal would have done, without writing the checkpoint twice."""
+    resumed = trainer.strategy.broadcast(next_requeue_path(trainer))
+    if not trainer.strategy.broadcast(trainer.is_global_zero and _link(resumed, checkpoint)):
+        trainer.save_checkpoint(resumed, weights_only=False)
+    if (earlier := trainer.ckpt_path) and is_for_requeue(Path(earlier)):  # the previous requeue's
+        if not trainer.strategy.broadcast(Path(earlier).is_symlink()):
+            trainer.strategy.remove_checkpoint(earlier)
+        elif trainer.is_global_zero:
+            Path(earlier).unlink()
+    if not trainer.is_global_zero:
+        return
+    job = os.environ["SLURM_JOB_ID"]
+    if "SLURM_ARRAY_JOB_ID" in os.environ:
+        job = f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
+    try:
+        subprocess.run(["scontrol", "requeue", job], check=True, timeout=60)
+    except (OSError, subprocess.SubprocessError) as error:
+        log.warning("SLURM job %s could not be requeued: %s", job, error)
+    else:
+        log.warning("SLURM job %s is requeued.", job)
+
+
+def _link(path: str, to: str) -> bool:
+    """Whether a link could be made. Object stores and some file systems have none."""
+    if "://" in path + to:
+        return False
+    try:
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        Path(path).symlink_to(Path(to).absolute())
+    except OSError:
+        return False
+    return True

@@ -1,0 +1,1 @@
+"""From Hugging Face's files into shards, and back."""

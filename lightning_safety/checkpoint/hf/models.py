@@ -1,0 +1,111 @@
+"""What a checkpoint records about its Hugging Face models, so that an export needs nothing but the checkpoint."""
+
+import json
+import sys
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import FSDPModule
+
+from lightning_safety.compat.transformers.weights import dtype_argument
+
+MODELS = "models.json"
+
+
+def describe_models(module: nn.Module) -> list[dict[str, Any]]:
+    """One entry for each model or adapter, in the form that docs/checkpoints.md gives for ``models.json``."""
+    canonical = canonical_names(module)
+    descriptions, models = [], list(_outermost_models(module, ""))
+    inside = {id(parameter) for _, model in models for parameter in model.parameters()}
+    outside = [name for name, p in module.named_parameters() if p.requires_grad and id(p) not in inside]
+    for name, model in models:
+        prefix = f"{name}." if name else ""
+        adapters = getattr(model, "peft_config", None)
+        parts = [_adapter(model, adapter) for adapter in adapters] if adapters else [_whole(model)]
+        for adapter, part in zip(adapters or [""], parts, strict=True):
+            tensors = {key: canonical.get(prefix + own, prefix + own) for key, own in part["tensors"].items()}
+            is_trained = any(parameter.requires_grad for parameter in model.parameters())
+            label = f"{prefix}{adapter}" if len(parts) > 1 else name
+            descriptions.append(part | {"name": label, "trained": is_trained, "tensors": tensors, "outside": outside})
+    return descriptions
+
+
+def canonical_names(module: nn.Module) -> dict[str, str]:
+    """For each name of each parameter its first one. They differ where weights are tied."""
+    first: dict[int, str] = {}
+    return {name: first.setdefault(id(p), name) for name, p in module.named_parameters(remove_duplicate=False)}
+
+
+def _outermost_models(module: nn.Module, name: str) -> Iterator[tuple[str, Any]]:
+    # A library that was never imported has no models here.
+    libraries = {"transformers": "PreTrainedModel", "peft": "PeftModel"}
+    kinds = tuple(getattr(sys.modules[library], kind) for library, kind in libraries.items() if library in sys.modules)
+    if isinstance(module, kinds):
+        yield name, module
+        return
+    for child_name, child in module.named_children():
+        yield from _outermost_models(child, f"{name}.{child_name}".lstrip("."))
+
+
+def _unsharded_class(model: Any) -> type:
+    return next(kind for kind in type(model).__mro__ if not issubclass(kind, FSDPModule))
+
+
+def _whole(model: Any) -> dict[str, Any]:
+    sizes: Counter[torch.dtype] = Counter()
+    for parameter in model.parameters():
+        sizes[parameter.dtype] += parameter.numel()
+    # Master weights are exported as they are, and transformers would round them to the type that the config names.
+    trained = {parameter.dtype for parameter in model.parameters() if parameter.requires_grad}
+    dtype = max(trained or sizes, key=sizes.__getitem__)
+    config = _with_dtype(json.loads(model.config.to_json_string()), str(dtype).removeprefix("torch."))
+    files = {"config.json": config | {"architectures": [_unsharded_class(model).__name__]}}
+    if model.can_generate() and model.generation_config is not None:
+        files["generation_config.json"] = json.loads(model.generation_config.to_json_string())
+    canonical = canonical_names(model)
+    names = [name for name, value in model.state_dict().items() if isinstance(value, torch.Tensor)]
+    # Ties that the config declares are made again on loading. Others would be lost, so each name gets a copy.
+    if getattr(model.config.get_text_config(decoder=True), "tie_word_embeddings", False):
+        names = [name for name in names if canonical.get(name, name) == name]
+    return {"kind": "model", "files": files, "tensors": {name: name for name in names}}
+
+
+def _with_dtype(config: Mapping[str, Any], dtype: str) -> dict[str, Any]:
+    parts = {
+        key: _with_dtype(part, dtype) for key, part in config.items() if isinstance(part, dict) and "model_type" in part
+    }
+    return {**config, **parts, dtype_argument(): dtype}
+
+
+def _adapter(model: Any, adapter: str) -> dict[str, Any]:
+    from peft import PeftModel, get_peft_model_state_dict
+
+    settings = model.peft_config[adapter]
+    # PEFT picks and renames the tensors. Stand-ins keep it from gathering shards, and show which name became which.
+    stand_ins = {name: torch.empty(value.shape, device="meta") for name, value in model.state_dict().items()}
+    names = {id(value): name for name, value in stand_ins.items()}
+    picked = get_peft_model_state_dict(model, stand_ins, adapter, save_embedding_layers=_embeddings_changed(model))
+    prefix = "" if isinstance(model, PeftModel) else "base_model.model."  # transformers' add_adapter wraps nothing
+    config = json.loads(json.dumps(settings.to_dict(), default=sorted)) | {"inference_mode": True}
+    if settings.task_type is None:  # AutoPeftModel then goes by the class
+        base = _unsharded_class(model.get_base_model() if isinstance(model, PeftModel) else model)
+        config["auto_mapping"] = {"base_model_class": base.__name__, "parent_library": base.__module__}
+    if any(id(value) not in names for value in picked.values()):  # as in prompt tuning, where they are computed
+        return {"kind": "unsupported", "files": {"adapter_config.json": config}, "tensors": {}}
+    tensors = {prefix + key: names[id(value)] for key, value in picked.items()}
+    if len(model.peft_config) == 1:  # PEFT leaves out base weights that the user has unfrozen, but it does load them
+        trained = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
+        tensors |= {prefix + name: name for name in sorted(trained.difference(tensors.values()))}
+    return {"kind": "adapter", "files": {"adapter_config.json": config}, "tensors": tensors}
+
+
+def _embeddings_changed(model: Any) -> bool:
+    """Whether the vocabulary was resized. PEFT would ask the Hub, for which a save must not wait."""
+    with suppress(OSError, ValueError, AttributeError):
+        original = type(model.config).from_pretrained(model.config.name_or_path, local_files_only=True)
+        return original.get_text_config().vocab_size != model.config.get_text_config().vocab_size
+    return False

@@ -1,0 +1,241 @@
+"""Loading a Hugging Face model without any rank holding all of it."""
+
+import json
+import logging
+import os
+import re
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import nn
+
+from lightning_safety.checkpoint.hf.stored import Read, StoredParameter
+from lightning_safety.checkpoint.load import some
+from lightning_safety.compat.transformers import weights as hf
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+log = logging.getLogger(__name__)
+
+WEIGHTS_FILE = "model.safetensors"
+HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
+PLACEMENT_OPTIONS = ("device_map", "max_memory", "offload_buffers", "offload_folder", "offload_state_dict")
+_streaming = ContextVar("streaming", default=False)
+
+
+def from_pretrained(name_or_folder: str | os.PathLike, *, auto_class: Any = None, **options: Any) -> "PreTrainedModel":
+    """Load a Hugging Face model for training.
+
+    In ``configure_model`` under ``fsdp2_safe`` the model comes back on the meta device, and each rank later reads just
+    its own shards. Anywhere else it is an ordinary loaded model. Either way it is in train mode.
+
+    Args:
+        name_or_folder: A name on the Hugging Face Hub, or a folder that ``save_pretrained`` wrote.
+        auto_class: Such as ``AutoModelForSequenceClassification``. By default the model has the head that it was saved
+            with, and one that was saved without becomes a causal language model.
+        **options: Those of transformers' ``from_pretrained``, such as ``dtype``, ``attn_implementation``, ``revision``
+            or a field of the config. ``dtype`` defaults to that of the stored weights.
+
+    Raises:
+        ValueError: If weights are missing from the files, other than those of a new head.
+    """
+    from transformers import AutoConfig
+
+    name = os.fspath(name_or_folder)
+    dtype = options.pop("dtype", options.pop("torch_dtype", None)) or "auto"
+    hub = {key: options[key] for key in (*HUB_OPTIONS, "trust_remote_code") if key in options}
+    saved = options.get("config") or AutoConfig.from_pretrained(name, **hub)
+    auto_class = auto_class or _default_class(saved)
+    is_quantized = options.get("quantization_config") or getattr(saved, "quantization_config", None)
+    if _streaming.get() and not is_quantized and (files := _weight_files(name, _hub_options(options))):
+        options = {key: options[key] for key in options if key not in PLACEMENT_OPTIONS}  # the strategy places weights
+        with torch.device("cpu"):
+            return _outline_model(name, files, auto_class, saved.architectures, dtype, options).train()
+    if _streaming.get():
+        reason = "is loaded with a quantization_config" if is_quantized else "has no safetensors files"
+        log.warning(f"{name} {reason}, so every rank loads the whole model before it is sharded.")
+    model, report = auto_class.from_pretrained(
+        name, output_loading_info=True, **{hf.dtype_argument(): dtype}, **options
+    )
+    _require_weights(name, model, saved.architectures, report["missing_keys"])
+    return model.train()
+
+
+@contextmanager
+def streaming() -> Iterator[None]:
+    """Whoever enters this promises to call ``set_aside`` and ``stream_in`` for the models that are loaded in it."""
+    token = _streaming.set(True)
+    try:
+        yield
+    finally:
+        _streaming.reset(token)
+
+
+def _default_class(config: Any) -> Any:
+    import transformers
+
+    named = getattr(transformers, (config.architectures or [""])[0], None)
+    is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    has_other_head = named is not None and re.search("For(?!CausalLM)[A-Z]", named.__name__)
+    return named if named is not None and (has_other_head or not is_causal) else transformers.AutoModelForCausalLM
+
+
+def _hub_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: options[key] for key in HUB_OPTIONS if key in options}
+
+
+def _weight_files(name: str, hub: Mapping[str, Any]) -> list[str]:
+    from transformers.utils import cached_file
+
+    with suppress(OSError):
+        return [str(cached_file(name, WEIGHTS_FILE, **hub))]
+    try:
+        index = Path(str(cached_file(name, f"{WEIGHTS_FILE}.index.json", **hub)))
+    except OSError:
+        return []
+    parts = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+    return [str(cached_file(name, part, **hub)) for part in parts]
+
+
+def _outline_model(
+    name: str, files: list[str], auto_class: Any, saved_as: list[str] | None, dtype: Any, options: dict[str, Any]
+) -> "PreTrainedModel":
+    from transformers import AutoConfig, GenerationConfig
+
+    hub = _hub_options(options)
+    key_mapping, may_differ = options.pop("key_mapping", None), options.pop("ignore_mismatched_sizes", False)
+    for_the_model: dict[str, Any] = {
+        key: options.pop(key) for key in ("attn_implementation", "experts_implementation") if key in options
+    }
+    config = options.pop("config", None)
+    if config is None:
+        config, unused = AutoConfig.from_pretrained(name, return_unused_kwargs=True, **options)
+        options = unused | {key: options[key] for key in options.keys() & {"trust_remote_code"}}
+    for_the_model |= {key: options[key] for key in options.keys() - {*HUB_OPTIONS, *hf.LOADER_OPTIONS}}
+    stored = {key: source for file in files for key, source in _contents(file).items()}
+    if dtype == "auto":
+        first = next(outline for outline, _ in stored.values() if outline.is_floating_point())
+        dtype = getattr(config, hf.dtype_argument(), None) or first.dtype
+    dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype
+    try:
+        with parameters_on_meta():
+            model = hf.from_config(auto_class, config, dtype, for_the_model)
+    except TypeError as error:
+        if unknown := [key for key in for_the_model if f"keyword argument {key!r}" in str(error)]:
+            raise ValueError(
+                f"{unknown[0]} is no option of the model, nor one that works when each rank reads its own shards. "
+                "Leave it out, or load the whole model with transformers' own from_pretrained."
+            ) from None
+        raise
+    sources = hf.sources_by_name(model, stored, key_mapping)
+    _attach(name, model, saved_as, sources, hf.float32_names(model, model.state_dict(), dtype), may_differ)
+    if model.can_generate():
+        with suppress(OSError):  # without the file, the model keeps what it made of its config
+            model.generation_config = GenerationConfig.from_pretrained(name, **hub)
+    return model
+
+
+@contextmanager
+def parameters_on_meta() -> Iterator[None]:
+    """Unlike ``torch.device("meta")``, this leaves buffers such as the rotary tables as the model computes them."""
+
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+        return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+    with nn.modules.module.register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
+        yield
+
+
+def _contents(file: str) -> dict[str, hf.Source]:
+    try:
+        with safe_open(file, framework="pt") as stream:  # which maps the file, and reads no values
+            outlines = {key: stream.get_tensor(key).to("meta") for key in stream.keys()}  # noqa: SIM118
+    except SafetensorError as error:
+        raise ValueError(f"The weights in {file} are damaged ({error}). Download or save them again.") from None
+    return {key: (outline, partial(_read, file, key)) for key, outline in outlines.items()}
+
+
+def _read(file: str, key: str) -> torch.Tensor:
+    """A view of the file, so only the pages that are used get read. They are let go with the tensor."""
+    with safe_open(file, framework="pt") as stream:
+        return stream.get_tensor(key)
+
+
+def _attach(
+    name: str,
+    model: "PreTrainedModel",
+    saved_as: list[str] | None,
+    sources: Mapping[str, hf.Source],
+    in_float32: list[str],
+    may_differ: bool,
+) -> None:
+    """Turn the parameters that the files hold into stored ones, initialise the others, and load the buffers."""
+    tensors = model.state_dict(keep_vars=True)
+    for tensor in filter(torch.is_floating_point, map(tensors.__getitem__, in_float32)):
+        tensor.data = tensor.data.float()
+    reshaped = [key for key in tensors if key in sources and sources[key][0].shape != tensors[key].shape]
+    if reshaped and not may_differ:
+        raise ValueError(
+            f"The weights of {name} have other shapes than the model's: {some(reshaped)}. Use the config that they "
+            "were saved with, or pass ignore_mismatched_sizes=True to start these weights afresh."
+        )
+    reads = {key: sources[key][1] for key in tensors if key in sources and key not in reshaped}
+    groups = _tied_groups(tensors, reads)
+    new = [group for group in groups if not any(key in reads for key in group)]
+    _require_weights(name, model, saved_as, [group[0] for group in new if group[0] not in reshaped])
+    for group in new:
+        if isinstance(old := tensors[group[0]], nn.Parameter):
+            _assign(model, group, nn.Parameter(torch.zeros_like(old, device="cpu"), old.requires_grad))
+    if new:
+        hf.initialise_again(model)
+        log.warning(f"These weights are not in {name}, and start afresh: {some(group[0] for group in new)}.")
+    for group in groups:
+        old, read = tensors[group[0]], next((reads[key] for key in group if key in reads), None)
+        if read is not None and isinstance(old, nn.Parameter):
+            _assign(model, group, StoredParameter.like(old, partial(_cast, read, old.dtype)))
+        elif read is not None:
+            old.copy_(read())
+
+
+def _tied_groups(tensors: Mapping[str, torch.Tensor], reads: Mapping[str, Read]) -> list[list[str]]:
+    """The names of each tensor. Since version 5, transformers unties weights that are stored with different values."""
+    groups: dict[int | str, list[str]] = {}
+    for key, tensor in tensors.items():
+        twin = next((other for other in groups.get(id(tensor), []) if other in reads), None)
+        differs = twin and key in reads and hf.converts_weights() and not torch.equal(reads[twin](), reads[key]())
+        groups.setdefault(key if differs else id(tensor), []).append(key)
+    return list(groups.values())
+
+
+def _assign(model: nn.Module, names: list[str], parameter: nn.Parameter) -> None:
+    for name in names:
+        owner, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, parameter)
+
+
+def _cast(read: Read, dtype: torch.dtype) -> torch.Tensor:
+    return read().to(dtype)
+
+
+def _require_weights(name: str, model: "PreTrainedModel", saved_as: list[str] | None, missing: Collection[str]) -> None:
+    """Only a head may be new: a part outside the backbone, of a model that was saved as another class."""
+    is_same_class = type(model).__name__ in (saved_as or [])
+    backbone = r".*(\.\d+\.|embed)" if model.base_model is model else rf"{model.base_model_prefix}\.(?!pooler\.)"
+    lost = [
+        key
+        for key in sorted(missing)
+        if (is_same_class or re.match(backbone, key))
+        and not any(re.search(pattern, key) for pattern in hf.may_be_missing(model))
+    ]
+    if lost:
+        raise ValueError(
+            f"Weights are missing from {name}: {some(lost)}. Training would start them from random values. Download "
+            "or save the model again, or check that the config belongs to these weights."
+        )

@@ -1,0 +1,110 @@
+"""Sharded tensors to files and back, through ``torch.distributed.checkpoint``."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.tensor import DTensor
+
+from lightning_safety.checkpoint.storage.pickles import DataUnpickler
+from lightning_safety.checkpoint.team import Team
+from lightning_safety.compat.torch.checkpoint import file_of, local_region, part_of_plan
+
+T = TypeVar("T")
+INDEX = ".metadata"
+FILE_BYTES = 2**30
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's part of ``tensor``, sharing its memory."""
+    tensor = tensor.detach()
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def fill(target: torch.Tensor, whole: torch.Tensor) -> torch.Tensor:
+    """Copy this rank's part of ``whole`` into ``target``, without a word to other ranks."""
+    if local(target).numel():
+        local(target).copy_(whole.detach()[local_region(target)])
+    return target
+
+
+def pack(sized: Iterable[tuple[T, int]], limit: int) -> Iterator[list[T]]:
+    """The items in order, in runs whose sizes add up to ``limit`` at most. A larger item is a run of its own."""
+    run: list[T] = []
+    total = 0
+    for item, size in sized:
+        if run and total + size > limit:
+            yield run
+            run, total = [], 0
+        run.append(item)
+        total += size
+    if run:
+        yield run
+
+
+def write_shards(folder: Path, tensors: Mapping[str, torch.Tensor], team: Team) -> set[str]:
+    """Write each rank's shards, and rank 0's copy of what is not sharded. Returns the names of this rank's files."""
+    # Copying ahead would run on the device's streams, and beside the training step in a background save.
+    writer = _Writer(folder, per_thread_copy_ahead=0)
+    planner = dcp.DefaultSavePlanner(flatten_state_dict=False, dedup_save_to_lowest_rank=True)
+    try:
+        dcp.save(dict(tensors), storage_writer=writer, planner=planner, process_group=team.group)
+    except dcp.CheckpointException as failure:  # which every rank gets, with the traceback of every rank
+        rank, (error, _) = min(failure.failures.items())
+        raise (OSError if isinstance(error, OSError) else RuntimeError)(f"{error} (on rank {rank})") from None
+    return writer.files | ({INDEX} if team.rank == 0 else set())
+
+
+class _Writer(dcp.FileSystemWriter):
+    """Starts a new file every GiB, since torch keeps the host copies of a file's tensors until it is closed."""
+
+    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> torch.futures.Future:
+        results = []
+        for number, items in enumerate(pack(((item, _bytes(item)) for item in plan.items), FILE_BYTES)):
+            try:
+                results += super().write_data(part_of_plan(plan, items, number), planner).wait()
+            except RuntimeError as error:  # torch.save buries a full disk under "unexpected pos"
+                raise error.__context__ if isinstance(error.__context__, OSError) else error from None
+        self.files = {file_of(result) for result in results}
+        done: torch.futures.Future = torch.futures.Future()
+        done.set_result(results)
+        return done
+
+
+def _bytes(item: Any) -> int:
+    return math.prod(item.tensor_data.chunk.sizes) * item.tensor_data.properties.dtype.itemsize
+
+
+class Shards:
+    """The tensors in a folder, to be read into any layout. Each rank reads for itself."""
+
+    def __init__(self, folder: Path) -> None:
+        with (folder / INDEX).open("rb") as stream:
+            self._index = DataUnpickler(stream).load()
+        self._reader = dcp.FileSystemReader(folder)
+        self._reader.set_up_storage_reader(self._index, False)
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._index.state_dict_metadata
+
+    def outline(self, key: str) -> torch.Tensor:
+        """A meta tensor of the stored shape and type."""
+        stored = self._index.state_dict_metadata[key]
+        return torch.empty(stored.size, dtype=stored.properties.dtype, device="meta")
+
+    def read_into(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        planner = dcp.DefaultLoadPlanner(flatten_state_dict=False)
+        planner.set_up_planner(dict(tensors), self._index)
+        plan = planner.create_local_plan()
+        # Each stored piece is read whole, then copied. So one at a time, the largest while memory is still free.
+        for item in sorted(plan.items, key=lambda item: -math.prod(item.lengths)):
+            self._reader.read_data(replace(plan, items=[item]), planner).wait()
+
+    def read(self, key: str) -> torch.Tensor:
+        whole = torch.empty_like(self.outline(key), device="cpu")
+        self.read_into({key: whole})
+        return whole

@@ -1,0 +1,1 @@
+"""Lightning's private names, and what differs between its versions."""

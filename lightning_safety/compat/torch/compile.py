@@ -1,0 +1,36 @@
+"""The compiler's errors, settings and caches, which have no public names."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch._dynamo
+import torch._functorch.config
+import torch.compiler.config
+from torch._dynamo import exc
+
+# Raised while tracing, so before any of the function has run.
+GRAPH_BREAKS = (exc.Unsupported, exc.UncapturedHigherOrderOpError, exc.UserError)
+
+_TRACING = {
+    # Training or evaluation, a mask or none, a first or any length, and each kind of layer: 8 graphs are too few.
+    "recompile_limit": 64,
+    "allow_unspec_int_on_nn_module": True,  # the sequence's length is reached through a module
+    "skip_nnmodule_hook_guards": False,  # or a block would reuse the graph of one without its hooks, and lose them
+}
+if hasattr(torch._dynamo.config, "skip_fwd_side_effects_in_bwd_under_checkpoint"):  # not in torch 2.7
+    _TRACING["skip_fwd_side_effects_in_bwd_under_checkpoint"] = True  # hooks that count or collect run in forward only
+
+
+@contextmanager
+def block_settings() -> Iterator[None]:
+    """Settings for compiling a block, which leave the user's own compiled code alone."""
+    # Backward redoes the norms and the activation, in kernels that read their inputs anyway, and so keeps far less.
+    with torch._dynamo.config.patch(_TRACING), torch._functorch.config.patch(ban_recompute_materialized_backward=False):
+        yield
+
+
+def forget_traces(operator: Any, reason: str) -> None:
+    """Make ``torch.compile`` see a kernel that was registered after the operator was first traced, here or on disk."""
+    operator._dispatch_cache.clear()
+    torch.compiler.config.cache_key_tag += f"+{reason}"

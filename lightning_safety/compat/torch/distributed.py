@@ -1,0 +1,47 @@
+"""torch's functional collectives, which the compiler can trace, and what process groups tell without a collective."""
+
+from contextlib import suppress
+
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives
+from torch import Tensor
+from torch.distributed import distributed_c10d
+
+_ops = torch.ops._c10d_functional  # only the operators keep their names from release to release
+
+
+def all_reduce(tensor: Tensor, group: str) -> Tensor:
+    return _ops.wait_tensor(_ops.all_reduce(tensor, "sum", group))
+
+
+def all_gather(tensor: Tensor, group: str, size: int) -> Tensor:
+    return _ops.wait_tensor(_ops.all_gather_into_tensor(tensor, size, group))
+
+
+def reduce_scatter(tensor: Tensor, group: str, size: int) -> Tensor:
+    return _ops.wait_tensor(_ops.reduce_scatter_tensor(tensor, "sum", size, group))
+
+
+def all_to_all(tensor: Tensor, group: str, size: int) -> Tensor:
+    shares = [tensor.shape[0] // size] * size
+    return _ops.wait_tensor(_ops.all_to_all_single(tensor, shares, shares, group))
+
+
+def collectives_begun() -> dict[str, int]:
+    """How many collectives this rank has begun in each group. It neither waits nor touches the device."""
+    counts = {}
+    for group, members in distributed_c10d._world.pg_group_ranks.copy().items():
+        if not isinstance(group, dist.ProcessGroup):  # torch's stand-in for the groups that this rank is not in
+            continue
+        with suppress(RuntimeError):  # a backend that keeps no count, or a group that is being destroyed
+            # Disjoint groups that were made together may share a name.
+            counts[f"{group.group_name}@{min(members)}"] = group._get_sequence_number_for_group()  # type: ignore[attr-defined]
+    return counts
+
+
+def first_proposal(key: str, proposal: str) -> str:
+    """The value that the earliest rank proposed for ``key``. It asks the job's store, and waits for no rank."""
+    if not dist.is_initialized():
+        return proposal
+    return distributed_c10d._get_default_store().compare_set(key, "", proposal).decode()

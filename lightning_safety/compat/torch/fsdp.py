@@ -1,0 +1,145 @@
+"""FSDP2's private state: its hooks, driven by hand, its records of parameters, and its mean over ranks."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+
+
+@contextmanager
+def outside_inference_mode() -> Iterator[None]:
+    """FSDP keeps the tensors that it first gathered into. Made in inference mode, they could never be trained."""
+    with_gradients = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.set_grad_enabled(with_gradients):
+        yield
+
+
+def enter(unit: Any, *inputs: Tensor) -> tuple[Tensor, ...]:
+    """Do what FSDP does before ``unit.forward``: gather its weights, and have backward reduce their gradients."""
+    with outside_inference_mode():
+        # On a GPU, torch 2.7 to 2.11 fail on a root that has no arguments at all.
+        return unit._get_fsdp_state()._pre_forward(unit, inputs, {"unused": None})[0]
+
+
+def leave(unit: Any, output: Any) -> Any:
+    """Do what FSDP does after ``unit.forward``: free its weights, and have backward gather them again."""
+    return unit._get_fsdp_state()._post_forward(unit, (), output)
+
+
+def records(unit: Any) -> list[Any]:
+    """What FSDP keeps for each of the unit's parameters."""
+    group = unit._get_fsdp_state()._fsdp_param_group
+    return group.fsdp_params if group else []
+
+
+def shards(unit: Any) -> list[nn.Parameter]:
+    return [weight.sharded_param for weight in records(unit)]
+
+
+def copies(unit: Any) -> dict[nn.Parameter, nn.Parameter]:
+    """The gathered copy of each shard, once there has been one. It has values only while the unit is gathered."""
+    return {w.sharded_param: w._unsharded_param for w in records(unit) if hasattr(w, "_unsharded_param")}
+
+
+def replacements(unit: Any) -> Iterator[nn.Parameter]:
+    """Parameters that somebody has put in the place of the unit's."""
+    for weight in records(unit):
+        found = weight._module_info.module._parameters.get(weight._module_info.param_name)
+        if not (found is None or found is weight.sharded_param or found is vars(weight).get("_unsharded_param")):
+            yield found
+
+
+def is_gathered(unit: Any) -> bool:
+    group = unit._get_fsdp_state()._fsdp_param_group
+    return group is not None and group.is_unsharded
+
+
+def trained_dtypes(unit: Any) -> set[torch.dtype]:
+    return {shard.dtype for shard in shards(unit) if shard.requires_grad}
+
+
+def before_backward(unit: Any, notify: Callable[[], None]) -> None:
+    """Call ``notify`` whenever a backward pass reaches the unit, before FSDP gathers anything for it."""
+    if (group := unit._get_fsdp_state()._fsdp_param_group) is None:
+        return
+    gather = group.pre_backward
+
+    def pre_backward(*arguments: Any) -> None:
+        notify()
+        gather(*arguments)
+
+    group.pre_backward = pre_backward
+
+
+def expect_gradients(unit: Any) -> None:
+    """FSDP settles the dtypes of gradients at a unit's first use, and has none for one that was frozen then."""
+    group = unit._get_fsdp_state()._fsdp_param_group
+    if group is not None and group._orig_dtype is None and trained_dtypes(unit):
+        group._init_mp_dtypes()
+
+
+def reduce_missing_gradients(unit: Any, note_used: Callable[[nn.Parameter], None]) -> None:
+    """Give the unit's unused weights a gradient of zero just before the reduction, and report the used ones.
+
+    FSDP packs only the gradients that exist, so ranks that used different weights would add up unrelated numbers.
+    """
+    group = unit._get_fsdp_state()._fsdp_param_group
+    if group is None:
+        return
+    reduce = group.post_backward
+
+    def post_backward(*arguments: Any) -> None:
+        took_part = group._training_state.name == "PRE_BACKWARD"
+        for weight in group.fsdp_params:
+            gathered = getattr(weight, "_unsharded_param", None)
+            if gathered is None or not gathered.requires_grad:
+                continue
+            if gathered.grad is not None or weight.unsharded_accumulated_grad is not None:
+                note_used(weight.sharded_param)
+            elif took_part:
+                gathered.grad = torch.zeros_like(gathered)
+        reduce(*arguments)
+
+    group.post_backward = post_backward
+
+
+_summing: set[dist.ProcessGroup] = set()
+
+
+def ensure_mean(mesh: DeviceMesh) -> None:
+    """Where the backend cannot be trusted to average, have FSDP sum over this mesh, and then divide.
+
+    torch 2.7 asks gloo to average. Its reduce-scatter ignores the request and sums, and its all-reduce refuses.
+    """
+    if torch.__version__ < "2.8":
+        _summing.update(mesh.get_all_groups())
+        _patch_fsdp()
+
+
+@cache
+def _patch_fsdp() -> None:
+    """These names are looked up only here, since later releases need not have them."""
+    from torch.distributed.fsdp._fully_shard import _fsdp_collectives, _fsdp_param_group
+
+    factors = _fsdp_collectives._get_gradient_divide_factors
+    _fsdp_collectives._get_gradient_divide_factors = partial(_divide_afterwards, factors)
+    _fsdp_param_group.foreach_reduce = partial(_reduce_without_events, _fsdp_collectives.foreach_reduce)
+
+
+def _divide_afterwards(
+    stock: Callable, shards: dist.ProcessGroup, replicas: dist.ProcessGroup | None, *others: Any
+) -> Any:
+    if shards not in _summing:
+        return stock(shards, replicas, *others)
+    return 1, shards.size() * (1 if replicas is None else replicas.size())
+
+
+def _reduce_without_events(stock: Callable, *arguments: Any) -> Any:
+    """FSDP keeps the buffer that replicas reduce until its event has passed, and insists on one. A CPU has none."""
+    *head, buffer, event, partial_sum = stock(*arguments)
+    return *head, None if event is None else buffer, event, partial_sum

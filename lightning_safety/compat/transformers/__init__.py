@@ -1,0 +1,1 @@
+"""transformers' private names, and what differs between its versions."""

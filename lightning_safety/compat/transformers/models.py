@@ -1,0 +1,69 @@
+"""How transformers describes its models. The library is never imported here: without it, there is no such model."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+IGNORE_INDEX = -100  # the label of a token that no loss counts
+
+
+def _is_a(value: object, module: str, name: str) -> bool:
+    return isinstance(value, getattr(sys.modules.get(f"transformers.{module}"), name, ()))
+
+
+def is_model(module: object) -> bool:
+    return _is_a(module, "modeling_utils", "PreTrainedModel")
+
+
+def find_models(module: nn.Module) -> list[Any]:
+    """The outermost Hugging Face models, each once."""
+    if is_model(module):
+        return [module]
+    return list(dict.fromkeys(model for child in module.children() for model in find_models(child)))
+
+
+def is_cache(value: object) -> bool:
+    return _is_a(value, "cache_utils", "Cache")
+
+
+def setting(config: Any, name: str) -> Any:
+    """A config's value, or None. Where layers differ in it, transformers would raise instead of giving the default."""
+    try:
+        return getattr(config, name, None)
+    except RuntimeError:
+        return vars(config).get(name)
+
+
+def is_quantized(model: Any) -> bool:
+    return getattr(model, "hf_quantizer", None) is not None or getattr(model, "is_quantized", False)
+
+
+def is_block(module: nn.Module, model: Any) -> bool:
+    """Whether ``model`` regards the module as one of its layers."""
+    listed = type(module).__name__ in (model._no_split_modules or ())
+    return listed or _is_a(module, "modeling_layers", "GradientCheckpointingLayer")
+
+
+def mask_inputs(block: nn.Module) -> set[str]:
+    """Inputs that look like positions, but by which the block trims its mask, as Gemma's do before 4.53."""
+    return {"cache_position"} if getattr(block, "is_sliding", False) else set()
+
+
+def tensor_parallel_plan(model: Any) -> dict[str, str]:
+    """The model's own plan, with patterns that match the ends of module names."""
+    plan: dict[str, str] = {}
+    for part in filter(is_model, model.modules()):
+        plan |= getattr(part.config, "base_model_tp_plan", None) or {}
+    return plan
+
+
+def take_over_checkpointing(module: Any) -> None:
+    """Have a module that would checkpoint its layers just call them, but otherwise act as if it did."""
+    if getattr(module, "gradient_checkpointing", False):
+        module._gradient_checkpointing_func = _call
+
+
+def _call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)

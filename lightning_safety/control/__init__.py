@@ -1,1 +1,0 @@
-"""Who is who among the ranks, and how they agree. Private, and free of Lightning."""

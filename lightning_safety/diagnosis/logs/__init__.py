@@ -1,0 +1,1 @@
+"""Finding the evidence of a failure in a log."""

@@ -1,0 +1,1 @@
+"""The fused loss, and weighting a loss by its tokens."""

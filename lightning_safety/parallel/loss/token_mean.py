@@ -1,0 +1,128 @@
+"""Telling whether a loss is a mean over tokens, and over how many.
+
+That a step passed ``labels`` proves nothing: it may log the model's loss and return another. So the loss that is
+differentiated is read back through autograd's graph. It is a token mean if each of its summands was divided by the
+number of labels, once.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_safety.compat.torch.graph import (
+    Term,
+    cross_entropy_count,
+    cross_entropy_labels,
+    is_noted,
+    note_count,
+    terms,
+)
+from lightning_safety.compat.transformers.models import IGNORE_INDEX, find_models
+from lightning_safety.parallel.wrapping import Forward, Signature, around
+
+
+@dataclass(frozen=True)
+class TokenMean:
+    """``scale`` times a mean over ``count`` tokens.
+
+    A scale that differs between micro-batches is a weighting of the user's own, as in ``loss * tokens / all_tokens``.
+    """
+
+    count: Tensor
+    scale: float = 1.0
+    is_undefined: bool = False  # 0/0, whose gradient is NaN too
+
+
+class LabelCounter:
+    """Marks the loss of each Hugging Face model with its number of labels, and recognises token means."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._counts: list[Tensor] = []
+        self._rows: int | None = None
+        self._labels_are_tokens = False
+        for model in find_models(module):
+            self._watch(model)
+
+    def begin(self, batch: object) -> None:
+        self._counts, self._rows = [], _rows(batch)
+
+    def token_mean(self, loss: Tensor) -> TokenMean | None:
+        if loss.numel() != 1 or not (summands := terms(loss)):
+            return None
+        first = summands[0]
+        if len(summands) == 1 and first.count is not None and is_noted(first.node):
+            return TokenMean(first.count, _scale(first))  # the usual case, whose count need not leave the device
+
+        counts = list(self._counts)
+        for term in summands:
+            labels = None if is_noted(term.node) else cross_entropy_labels(term)
+            # A cross-entropy with one label per row, such as a contrastive one, is no mean over tokens.
+            self._labels_are_tokens |= labels is not None and labels.numel() != self._rows
+            if labels is not None and self._labels_are_tokens:
+                counts.append(labels.sum() if term.count is None else term.count)
+        for count in counts:
+            if None not in (scales := [_scale_as_mean(term, float(count)) for term in summands]):
+                return TokenMean(count.to(loss.device), sum(filter(None, scales)), is_undefined=not count)
+        return None
+
+    def _watch(self, model: Any) -> None:
+        signature = Signature(model)
+
+        @around(model)
+        def forward(inner: Forward, *args: Any, **kwargs: Any) -> Any:
+            output, given = inner(*args, **kwargs), signature.named(args, kwargs)
+            if given.get("labels") is None:
+                return output
+            loss = output[0] if isinstance(output, tuple) else output.get("loss")
+            if not isinstance(loss, Tensor) or loss.ndim:
+                return output
+            if given.get("num_items_in_batch") is not None:  # the step has normalised it by itself
+                note_count(loss, None)
+                return output
+            count = _count(model, loss, given)
+            self._counts = [*self._counts[-3:], count]
+            loss = note_count(torch.where(count > 0, loss, 0), count)  # the mean of nothing would be NaN
+            if isinstance(output, tuple):
+                return loss, *output[1:]
+            output["loss"] = loss
+            return output
+
+
+def _scale(term: Term) -> float:
+    divisor = math.prod(map(float, term.divisors))
+    return math.prod(map(float, term.factors)) / divisor if divisor else math.nan
+
+
+def _scale_as_mean(term: Term, count: float) -> float | None:
+    """What multiplies the term, if it is a mean over ``count`` elements. People guard against a count of 0."""
+    if term.count is not None:
+        return _scale(term) if float(term.count) == count else None
+    for index, divisor in reversed(list(enumerate(term.divisors))):
+        if any(math.isclose(float(divisor), guarded, abs_tol=0.01) for guarded in (count, count or 1)):
+            return _scale(term._replace(divisors=term.divisors[:index] + term.divisors[index + 1 :]))
+    return None
+
+
+def _count(model: Any, loss: Tensor, given: dict[str, Any]) -> Tensor:
+    if (count := cross_entropy_count(loss)) is not None and count.dtype.itemsize >= 4:
+        return count
+    labels = given["labels"]
+    if not isinstance(labels, Tensor) or labels.is_floating_point() or not (model.can_generate() or count is not None):
+        return torch.full_like(loss, len(labels), dtype=torch.float32)  # a mean over samples
+    if given.get("shift_labels") is not None:
+        labels = given["shift_labels"]
+    elif model.can_generate() and not model.config.is_encoder_decoder:
+        labels = labels[..., 1:]  # nothing predicts the first token
+    return (labels != given.get("ignore_index", IGNORE_INDEX)).sum().to(loss.device)
+
+
+def _rows(batch: object) -> int | None:
+    """The length of the first tensor."""
+    if isinstance(batch, Tensor):
+        return len(batch) if batch.ndim else None
+    items = batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, list | tuple) else ()
+    return next(filter(None, map(_rows, items)), None)

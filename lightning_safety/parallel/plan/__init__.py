@@ -1,0 +1,1 @@
+"""Deciding how a module is split. Nothing here changes it."""

@@ -1,0 +1,77 @@
+"""Telling what kind of part a module is, from its shape, its name and the names in its code."""
+
+import dis
+import inspect
+import re
+from collections.abc import Iterator
+from functools import cache
+
+from torch import nn
+
+from lightning_safety.compat.transformers.attention import uses_attention_interface
+from lightning_safety.parallel.plan import traits
+
+
+def names_in_forward(module: nn.Module) -> tuple[str, ...]:
+    """The attributes and globals that the module's forward uses, in order, with those of the methods that it calls."""
+    kind: type = type(module)
+    return _names_of_class(kind)
+
+
+def mentions(module: nn.Module, words: str) -> bool:
+    """Whether a run of those names matches."""
+    return re.search(f" (?:{words}) ", f" {' '.join(names_in_forward(module))} ") is not None
+
+
+def attention_modules(module: nn.Module) -> list[nn.Module]:
+    """The modules whose attention function can be reached, and so be split."""
+    return list(filter(uses_attention_interface, module.modules()))
+
+
+def is_attention(module: nn.Module) -> bool:
+    return uses_attention_interface(module) or traits.ATTENTION.search(type(module).__name__) is not None
+
+
+def needs_whole_sequence(branch: nn.Module) -> bool:
+    """Whether anything in it relates tokens to each other or counts them, other than an attention function."""
+    return any(map(_relates_tokens, branch.modules()))
+
+
+def drops_out(module: nn.Module) -> bool:
+    if isinstance(module, nn.Dropout):
+        return module.p > 0
+    rates = (rate for name, rate in vars(module).items() if traits.DROPOUT_RATE in name)
+    return any(isinstance(rate, float) and rate > 0 for rate in rates)
+
+
+def is_experts(module: nn.Module) -> bool:
+    """Whether it stacks the weights of experts, and is called with tokens, their experts and the weights of those."""
+    shapes = [parameter.shape for parameter in module.parameters(recurse=False)]
+    if not any(len(shape) == 3 for shape in shapes) or len(shapes) < len([*module.parameters(), *module.buffers()]):
+        return False
+    arguments = " ".join(inspect.signature(module.forward).parameters)
+    stacked = all(shape[:1] == (getattr(module, "num_experts", None),) for shape in shapes)
+    return stacked and traits.EXPERTS_ARGUMENTS.fullmatch(arguments) is not None
+
+
+def _relates_tokens(module: nn.Module) -> bool:
+    if isinstance(module, nn.Conv1d | nn.RNNBase) or traits.TOKEN_MIXERS.search(type(module).__name__):
+        return True
+    if uses_attention_interface(module):
+        return mentions(module, traits.COUNTS_TOKENS)
+    return is_attention(module) and not attention_modules(module)
+
+
+@cache
+def _names_of_class(kind: type) -> tuple[str, ...]:
+    return tuple(_names_in(kind, "forward", set()))
+
+
+def _names_in(kind: type, method: str, seen: set[str]) -> Iterator[str]:
+    seen.add(method)
+    function = inspect.unwrap(getattr(kind, method))
+    for instruction in dis.get_instructions(function) if inspect.isfunction(function) else ():
+        if instruction.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL"):
+            yield (name := instruction.argval)
+            if name not in seen and inspect.isfunction(getattr(kind, name, None)) and not hasattr(nn.Module, name):
+                yield from _names_in(kind, name, seen)

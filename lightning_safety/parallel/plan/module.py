@@ -1,0 +1,157 @@
+"""The plan for a whole module: what is split how. What cannot be split exactly is refused here."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from lightning_safety.compat.transformers.models import find_models
+from lightning_safety.compat.transformers.weights import float32_names
+from lightning_safety.parallel.options import Options
+from lightning_safety.parallel.plan.anatomy import is_attention
+from lightning_safety.parallel.plan.block import BlockPlan, plan_block
+from lightning_safety.parallel.plan.structure import Stack, find_stacks, shared_parameters
+from lightning_safety.parallel.plan.styles import Styles
+from lightning_safety.parallel.plan.tensor import check_divisible, check_overrides, resolve_styles
+
+
+@dataclass(frozen=True)
+class StackPlan:
+    stack: Stack
+    blocks: tuple[BlockPlan, ...]
+
+    @property
+    def splits_sequence(self) -> bool:
+        return self.blocks[0].splits_sequence
+
+    @property
+    def is_split(self) -> bool:
+        """If not, each rank of a model-parallel group computes the stack in full."""
+        return self.splits_sequence or self.blocks[0].tensor_parallel
+
+    @property
+    def styles(self) -> Styles:
+        return {plan.block.get_submodule(path): style for plan in self.blocks for path, style in plan.styles.items()}
+
+
+@dataclass(frozen=True)
+class Plan:
+    stacks: tuple[StackPlan, ...]
+    shared: frozenset[nn.Parameter]  # between a block and something outside it, and therefore sharded with the root
+    replicated: frozenset[nn.Parameter]  # kept whole on every rank
+    float32: frozenset[nn.Parameter]  # those of them that stay in fp32 beside half precision
+
+
+class Original(NamedTuple):
+    """What a twin takes over from the model that it stands for, so that both are split alike."""
+
+    styles: Styles
+    dtype: torch.dtype
+
+
+class _Split(NamedTuple):
+    styles: Styles
+    sequence: bool
+
+
+def make_plan(module: nn.Module, options: Options, original: Original | None = None) -> Plan:
+    given, dtype = original or (None, options.compute_dtype)
+    stacks = find_stacks(module, options.wrap)
+    shared, float32 = shared_parameters(module, stacks), _float32_weights(module, dtype)
+    plans = []
+    for stack, split in _split_all(stacks, shared | float32, options, given).items():
+        # Embeddings in fp32 mean that the model wants its hidden states in fp32 between the blocks.
+        wide = any(isinstance(part, nn.Embedding) and part.weight in float32 for part in stack.owner.children())
+        cast = None if stack.model is None or wide else options.compute_dtype
+        blocks = enumerate(stack.blocks.items())
+        plans.append(StackPlan(stack, tuple(plan_block(*b, *split, None if i else cast, options) for i, b in blocks)))
+    return Plan(tuple(plans), frozenset(shared), replicated_parameters(module, dtype), float32)
+
+
+def replicated_parameters(module: nn.Module, dtype: torch.dtype = torch.float16) -> frozenset[nn.Parameter]:
+    """Single numbers, integer tables, and what stays in fp32 beside ``dtype``, by default beside any."""
+    return _float32_weights(module, dtype) | {p for p in module.parameters() if not p.ndim or not p.is_floating_point()}
+
+
+def _float32_weights(module: nn.Module, dtype: torch.dtype) -> frozenset[nn.Parameter]:
+    """Those that transformers keeps in fp32 in a model of ``dtype``, such as some routers.
+
+    An FSDP unit has one dtype, and units of their own would add collectives to blocks that some ranks skip. These
+    weights are few, so they are replicated instead.
+    """
+    found = set()
+    for model in find_models(module):
+        weights = dict(model.named_parameters(remove_duplicate=False))
+        found |= {weights[name] for name in float32_names(model, weights, dtype) if weights[name].is_floating_point()}
+    return frozenset(found)
+
+
+def _split_all(
+    stacks: list[Stack], shared: set[nn.Parameter], options: Options, given: Styles | None
+) -> dict[Stack, _Split]:
+    """Split every stack that can be. A trained Hugging Face model must be; a frozen one, or a plain module, may not."""
+    if options.tensor_parallel_size > 1:
+        check_overrides(options.tensor_parallel_plan, stacks)
+    splits, refusals = {}, []
+    for stack in stacks:
+        try:
+            splits[stack] = _split(stack, stacks, shared, options, given)
+        except ValueError as refusal:
+            if stack.model is not None and any(parameter.requires_grad for parameter in stack.model.parameters()):
+                raise
+            splits[stack] = _Split({}, False)
+            refusals.append(refusal)
+
+    if refusals and not any(split.styles or split.sequence for split in splits.values()):
+        raise refusals[0]
+    if options.tensor_parallel_size > 1 and not any(split.styles for split in splits.values()):
+        raise ValueError(
+            f"tensor_parallel_size={options.tensor_parallel_size} would split nothing: "
+            f"{stacks[0].title if stacks else 'this module'} has no tensor-parallel plan, and none of that size "
+            "could be inferred. Try a size that divides its heads and widths, give a plan as "
+            "tensor_parallel_plan={'layers.*.mlp.up_proj': 'colwise', ...}, or train without tensor parallelism."
+        )
+    if options.splits_sequence and not stacks:
+        raise ValueError(
+            "context_parallel_size splits the layers of a Hugging Face model, and this module has none. Train it "
+            "without context parallelism."
+        )
+    return splits
+
+
+def _split(
+    stack: Stack, stacks: list[Stack], shared: set[nn.Parameter], options: Options, given: Styles | None
+) -> _Split:
+    styles: Styles = {}
+    if given is not None:
+        styles = {m: given[m] for block in stack.blocks.values() for m in block.modules() if m in given}
+    elif options.tensor_parallel_size > 1:
+        styles = resolve_styles(stack, options.tensor_parallel_plan, shared, options.tensor_parallel_size)
+        check_divisible(stack, styles, options.tensor_parallel_size)
+    if options.splits_sequence:
+        _check_splittable(stack, stacks, options)
+    if options.context_parallel_size > 1:
+        _check_attention(stack)
+    return _Split(styles, options.splits_sequence)
+
+
+def _check_splittable(stack: Stack, stacks: list[Stack], options: Options) -> None:
+    option = "context_parallel_size" if options.context_parallel_size > 1 else "sequence_parallel"
+    if stack.model is None:
+        problem = "is not a Hugging Face model, so we do not know where it mixes tokens"
+    elif sum(other.model is stack.model for other in stacks) > 1:
+        problem = "has more than one stack of layers, as encoder-decoder and vision-language models do"
+    elif stack.drops_layers:
+        problem = "skips layers at random (layerdrop)"
+    else:
+        return
+    raise ValueError(f"{option} cannot split the sequence: {stack.title} {problem}. Train it without {option}.")
+
+
+def _check_attention(stack: Stack) -> None:
+    if not any(is_attention(module) for block in stack.blocks.values() for module in block.modules()):
+        raise ValueError(
+            f"context_parallel_size splits attention, but {stack.title} has none, as with state-space and recurrent "
+            "models. Train it without context parallelism."
+        )

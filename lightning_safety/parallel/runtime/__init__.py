@@ -1,0 +1,1 @@
+"""What changes during a step."""

@@ -1,0 +1,63 @@
+"""Hooks on parameters. FSDP's backward goes around the shards, so autograd never calls theirs.
+
+We call them after the reduction, with what one process would show them: this backward's whole gradient, over all
+ranks, as a plain tensor. That costs one all-gather for each hooked parameter.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from lightning_safety.compat.torch.autograd import gradient_hooks
+from lightning_safety.compat.torch.dtensor import full, spread_like
+
+
+def is_hooked(parameter: nn.Parameter) -> bool:
+    """FSDP calls the hooks that follow accumulation by itself, but for parameters that every rank keeps whole."""
+    on_gradient, on_parameter = gradient_hooks(parameter)
+    return bool(on_gradient or (on_parameter and not isinstance(parameter, DTensor)))
+
+
+@contextmanager
+def gradients_set_aside(parameters: Sequence[nn.Parameter]) -> Iterator[list[Tensor | None]]:
+    """Within the block these parameters have no hooks and no gradients. The list is filled with those that they get."""
+    hooks = [(kept, dict(kept)) for parameter in parameters for kept in gradient_hooks(parameter) if kept]
+    earlier, new = [parameter.grad for parameter in parameters], list[Tensor | None]()
+    for kept, _ in hooks:
+        kept.clear()
+    for parameter in parameters:
+        parameter.grad = None
+    try:
+        yield new
+    finally:
+        for kept, contents in hooks:
+            kept.update(contents)
+        for parameter, gradient in zip(parameters, earlier, strict=True):
+            new.append(parameter.grad)
+            parameter.grad = gradient
+
+
+@contextmanager
+def hooks_called(parameters: Sequence[nn.Parameter]) -> Iterator[None]:
+    """Goes around a backward. All ranks pass the same parameters."""
+    with gradients_set_aside(parameters) as gradients:
+        yield
+    for parameter, gradient in zip(parameters, gradients, strict=True):
+        if gradient is not None:
+            _accumulate(parameter, gradient)
+
+
+@torch.no_grad()
+def _accumulate(parameter: nn.Parameter, gradient: Any) -> None:
+    on_gradient, on_parameter = (list((hooks or {}).values()) for hooks in gradient_hooks(parameter))
+    whole = full(gradient)
+    for hook in on_gradient:
+        whole = whole if (changed := hook(whole)) is None else changed
+    gradient = spread_like(whole, gradient) if isinstance(gradient, DTensor) else whole
+    parameter.grad = gradient if parameter.grad is None else parameter.grad.add_(gradient)
+    for hook in on_parameter:
+        hook(parameter)

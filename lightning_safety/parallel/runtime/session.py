@@ -1,0 +1,306 @@
+"""The stretch of time in which a sharded module can be called: a step, or one call from outside a step."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from itertools import compress
+from threading import Timer
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from lightning_safety.compat.torch import fsdp
+from lightning_safety.compat.torch.autograd import in_backward
+from lightning_safety.compat.torch.dtensor import repair_data
+from lightning_safety.compat.transformers.models import find_models
+from lightning_safety.distributed.collectives import with_true_gradient
+from lightning_safety.distributed.mesh import Mesh
+from lightning_safety.distributed.seeds import draw_seed, seeded
+from lightning_safety.distributed.sync_check import Message, Phase, checksum, sync_check
+from lightning_safety.parallel.options import Options
+from lightning_safety.parallel.plan.module import Plan
+from lightning_safety.parallel.plan.structure import has_forward
+from lightning_safety.parallel.runtime.gradient_hooks import hooks_called, is_hooked
+from lightning_safety.parallel.runtime.lockstep import Lockstep, Tie
+from lightning_safety.parallel.runtime.module_hooks import SplitViews
+from lightning_safety.parallel.runtime.root import Copies, Root
+from lightning_safety.parallel.runtime.state import ForwardState, StepPhase
+from lightning_safety.parallel.runtime.unused import Usage
+from lightning_safety.parallel.runtime.writes import check_none_replaced, check_none_written
+from lightning_safety.parallel.wrapping import Forward, around
+
+_log = logging.getLogger(__name__)
+_PATIENCE_SECONDS = 10
+_GATHERED = (StepPhase.FORWARD, StepPhase.CALL, StepPhase.FORWARD_DONE)
+_LONELY_CALL = (
+    "Rank %d has called the model outside a step, and is waiting for the other ranks to do the same. The weights are "
+    "sharded, so the call cannot be made on one rank alone, as under `if trainer.is_global_zero`."
+)
+
+
+class Runtime:
+    """What the blocks' wrappers share with the session. It is made before the blocks are transformed."""
+
+    def __init__(self, plan: Plan, mesh: Mesh, options: Options) -> None:
+        self.states = {each.stack: ForwardState() for each in plan.stacks}
+        self.lockstep = Lockstep(list(self.states), mesh)
+        self.split_views = SplitViews(plan, mesh, options)
+
+
+class _Step(NamedTuple):
+    audits: bool
+
+
+class Session:
+    """Drives a parallelized module. One training step, on every rank::
+
+    with session.step(session.agree(Phase.TRAINING, batch)):
+        loss = module(batch)
+        session.finish_forward()
+        with session.backward(loss) as loss:
+            loss.backward()
+
+    A call from anywhere else, ``generate`` included, is a step of its own.
+    """
+
+    def __init__(self, root: Root, runtime: Runtime, mesh: Mesh, options: Options, summary: list[str]) -> None:
+        self.mesh, self.options, self.summary, self.split_views = mesh, options, summary, runtime.split_views
+        self._root, self._lockstep, self._states = root, runtime.lockstep, list(runtime.states.values())
+        blocks = [block for stack in runtime.states for block in stack.blocks.values()]
+        self._units: list[Any] = [root, *blocks]
+        self._usage = Usage(self._units, mesh)
+        self.phase = StepPhase.SHARDED
+        self.parameters: list[nn.Parameter] = []  # as the optimizer has them
+        self._step: _Step | None = None
+        self._hooked_ranks = 0  # with hooks on parameters
+        self._reached: list[nn.Module] | None = None  # by the side backward that is under way
+        self._differentiated_twice: list[Any] = []
+        repair_data(record for unit in self._units for record in fsdp.records(unit))
+        for block in blocks:
+            fsdp.before_backward(block, partial(self._reach, block))
+
+        inside_blocks = {module for block in blocks for module in block.modules()}
+        outside_blocks = {name: module for name, module in root.module.named_modules() if module not in inside_blocks}
+        self._copies = Copies(outside_blocks)
+        models = find_models(root.module)
+        for module in outside_blocks.values():
+            if has_forward(module) and next(module.parameters(), None) is not None:
+                around(module)(partial(self._forward, module in models))
+        for model in models:
+            if model.can_generate():
+                around(model, "generate")(self._generate)
+
+    def agree(self, phase: Phase, batch: object = None, out_of_batches: bool = False, when: str = "") -> int | None:
+        """Make a sync check. Returns the seed that this rank shares with its model-parallel group, if it is in one."""
+        topology = self.mesh.topology
+        shared = (checksum(batch), draw_seed()) if topology.model_parallel_size > 1 else (0, 0)
+        skipping = batch is None and phase == Phase.TRAINING
+        messages = sync_check(self.mesh, Message(phase, out_of_batches, skipping, *shared, payload=True), when)
+        return messages[topology.first_in_group].seed + topology.data_rank if topology.model_parallel_size > 1 else None
+
+    def randomness(self, seed: int | None) -> AbstractContextManager[None]:
+        return nullcontext() if seed is None else seeded(seed, self.mesh.device)
+
+    @contextmanager
+    def step(self, seed: int | None, backward_follows: bool = False, audits: bool = False) -> Iterator[None]:
+        """Make the weights outside the blocks whole, and give a model-parallel group the same random numbers.
+
+        A step that ``audits`` compares all gathered weights with their shards, to find writes that leave no trace.
+        """
+        self._step = _Step(audits)
+        for state in self._states:
+            state.audits = audits
+        try:
+            self._gather()
+            with self.randomness(seed):
+                yield
+            self._check_copies()
+            if not backward_follows:
+                self.rest()
+        except BaseException:
+            if self.phase in _GATHERED:  # the other ranks may be gone: nothing collective from here on
+                self.phase = StepPhase.FORWARD_DONE
+            self.rest()
+            raise
+        finally:
+            self._step = None
+
+    def wait_for_blocks(self) -> None:
+        """Call before a collective of all ranks: one with blocks still to run needs this rank's shards to get there."""
+        if self.phase in (StepPhase.FORWARD, StepPhase.CALL) and self._lockstep.is_needed:
+            self._lockstep.finish()
+
+    def finish_forward(self, vote: int = 0) -> bool:
+        """Wait until every rank has run its last block. Returns whether all of them passed the same 32-bit vote."""
+        self._gather()
+        self.phase = StepPhase.FORWARD_DONE
+        payloads = self._lockstep.finish(2 * vote + any(map(is_hooked, self.parameters)))
+        self._hooked_ranks = sum(payload % 2 for payload in payloads)  # loggers watch gradients on rank 0 alone
+        return all(payload // 2 == vote for payload in payloads)
+
+    @contextmanager
+    def backward(self, loss: Tensor, only_one: bool = True) -> Iterator[Tensor]:
+        """Yields the tensor to call backward on. With ``only_one``, no later backward needs this step's forwards."""
+        if ends := self._lockstep.loose_ends(with_results=only_one):
+            loss = Tie.apply(loss, *ends)
+        self._check_copies()
+        self._copies.forget()
+        self.phase = StepPhase.SHARDED
+        self._notice_thawed_weights()
+        hooked = list(map(is_hooked, self.parameters))
+        hooked = self.mesh.hosts.any(hooked) if self._hooked_ranks or any(hooked) else hooked
+        with (
+            hooks_called(list(compress(self.parameters, hooked))),
+            self._usage.during_backward(self.parameters),
+            _kept_gathered(self._differentiated_twice),
+        ):
+            self.phase = StepPhase.BACKWARD
+            try:
+                yield fsdp.leave(self._root, loss)
+            finally:
+                self.phase = StepPhase.SHARDED
+        self._reshard(self._differentiated_twice)
+
+    @contextmanager
+    def side_backward(self, retain_graph: bool, create_graph: bool) -> Iterator[list[nn.Module]]:
+        """Goes around a backward that trains nothing, and after which the step goes on. Lists the blocks it reaches."""
+        self._gather()
+        reached = self._reached = []
+        try:
+            with _kept_gathered([self._root, *self._differentiated_twice]):
+                yield reached
+        finally:
+            self._reached = None
+        if reached:
+            fsdp.enter(self._root)  # FSDP believes that the step is over
+            if create_graph:  # the new graph uses the blocks' weights, and has no hooks that would gather them
+                self._differentiated_twice += reached
+            if not retain_graph:
+                self._lockstep.forget_results()
+
+    def gathered_copies(self) -> dict[nn.Parameter, nn.Parameter]:
+        return {shard: copy for unit in self._units for shard, copy in fsdp.copies(unit).items()}
+
+    def rest(self, output: object = None) -> None:
+        """Free all gathered weights, so that the module shows its sharded parameters again."""
+        if self.phase not in _GATHERED:
+            return
+        self.wait_for_blocks()
+        self._lockstep.loose_ends(with_results=False)
+        self._release(output)
+        self._reshard(self._units)
+
+    def serve(self, phase: Phase) -> None:
+        """Having no batch left, lend this rank's shards to the others until they have none either."""
+        while any(message.payload for message in sync_check(self.mesh, Message(phase))):
+            with self.step(seed=None):
+                pass
+
+    def _gather(self) -> None:
+        if self.phase not in _GATHERED:
+            check_none_replaced(self._root.module, self._units)
+            self.parameters = list(self._root.parameters())
+            self._enter()
+
+    def _enter(self) -> None:
+        self._copies.make(partial(fsdp.enter, self._root))
+        self._copies.hide()
+        self.phase = StepPhase.FORWARD
+
+    def _release(self, output: object = None) -> None:
+        self._copies.forget()
+        self.phase = StepPhase.SHARDED
+        fsdp.leave(self._root, output)
+        self._units[0].reshard()
+
+    def _reshard(self, units: list[Any]) -> None:
+        for unit in units:
+            unit.reshard()
+        self._differentiated_twice = []
+
+    def _reach(self, block: nn.Module) -> None:
+        if self._reached is not None:
+            self._lockstep.differentiate(block)
+            self._reached.append(block)
+
+    def _check_copies(self) -> None:
+        self._copies.check()
+        if self._step is not None and self._step.audits and not self._copies.stale:
+            for unit in self._units:
+                check_none_written(unit, self._root.module.named_parameters())
+
+    def _notice_thawed_weights(self) -> None:
+        for unit in self._units:
+            if coarse := fsdp.trained_dtypes(unit) - {self.options.master_dtype}:
+                raise ValueError(
+                    f"A weight that was frozen at the start is kept in {coarse.pop()}, and cannot be trained under "
+                    f"{self.options.precision}. To thaw weights during a run, load the model with dtype=torch.float32."
+                )
+            fsdp.expect_gradients(unit)
+
+    def _forward(self, is_model: bool, inner: Forward, *args: Any, **kwargs: Any) -> Any:
+        if is_model and self.mesh.topology.model_parallel_size > 1 and torch.is_grad_enabled():
+            # The user may read the gradient of an input, as adversarial training does.
+            args, kwargs = (
+                [self._with_true_gradient(x) for x in args],
+                {k: self._with_true_gradient(x) for k, x in kwargs.items()},
+            )
+        return self._call(inner, *args, **kwargs)
+
+    def _with_true_gradient(self, value: Any) -> Any:
+        needs_one = isinstance(value, Tensor) and value.requires_grad
+        return with_true_gradient(value, self.mesh.tensor, self.mesh.context) if needs_one else value
+
+    def _call(self, inner: Forward, *args: Any, **kwargs: Any) -> Any:
+        if self.phase is StepPhase.CALL or in_backward():  # the latter under the user's own checkpointing
+            return inner(*args, **kwargs)
+        if self._step is not None:
+            with self._calling():
+                return inner(*args, **kwargs)
+        # Another rank may be in a collective of Lightning's, where no sync check reaches it.
+        reminder = Timer(_PATIENCE_SECONDS, _log.warning, (_LONELY_CALL, self.mesh.topology.rank))
+        reminder.start()
+        try:
+            seed = self.agree(Phase.CALL, (args, kwargs))
+        finally:
+            reminder.cancel()
+        with self.step(seed), self.options.autocast(self.mesh.device):
+            with self._calling():
+                output = inner(*args, **kwargs)
+            self.rest(output)
+        return output
+
+    @contextmanager
+    def _calling(self) -> Iterator[None]:
+        if self.phase in _GATHERED and self._copies.stale:
+            self._release()
+            self._enter()
+        self._gather()  # again also after a backward, under manual optimization
+        self._copies.show()
+        before, self.phase = self.phase, StepPhase.CALL
+        try:
+            yield
+        finally:
+            if self.phase is StepPhase.CALL:  # unless the module has run a backward
+                self.phase = before
+            self._copies.hide()
+
+    def _generate(self, inner: Forward, *args: Any, **kwargs: Any) -> Any:
+        # Lockstep serves ranks that finish early; transformers' own way needs every rank to generate equally often.
+        return self._call(inner, *args, **(kwargs | {"synced_gpus": False}))
+
+
+@contextmanager
+def _kept_gathered(units: Sequence[Any]) -> Iterator[None]:
+    """Goes around a backward, in which these units have their weights from start to end."""
+    for unit in units:
+        if not fsdp.is_gathered(unit):
+            unit.unshard()
+        unit.set_reshard_after_backward(False, recurse=False)
+    try:
+        yield
+    finally:
+        for unit in units:
+            unit.set_reshard_after_backward(True, recurse=False)

@@ -1,0 +1,1 @@
+"""Changing a module as its plan says. ``block`` puts the transforms in order."""

@@ -1,0 +1,105 @@
+"""Tensor parallelism: each rank holds some of a block's heads and some of its MLP's width.
+
+At rest the weights are DTensors, so that optimizers and checkpoints know the whole. While the block runs, plain local
+tensors stand in for them: a custom kernel that is handed a DTensor reads a null pointer.
+"""
+
+from collections.abc import Set
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+from lightning_safety.distributed.collectives import all_gather, all_reduce, local_chunk, reduce_scatter
+from lightning_safety.distributed.mesh import Group, Mesh
+from lightning_safety.parallel.plan.block import BlockPlan
+from lightning_safety.parallel.plan.linear import base_layer, biases, linear_kind, split_dims
+from lightning_safety.parallel.plan.styles import GATHER_OUTPUT, SPLIT_INPUT
+from lightning_safety.parallel.runtime.state import ForwardState
+from lightning_safety.parallel.transforms.experts import divide_experts
+from lightning_safety.parallel.wrapping import Forward, Wrapper, standing_in
+
+
+def connect_projections(plan: BlockPlan, state: ForwardState, mesh: Mesh) -> None:
+    """Add the collectives that each style needs."""
+    for path, style in plan.styles.items():
+        projection, group = plan.block.get_submodule(path), mesh.tensor
+        if style.routed:
+            divide_experts(projection, group)
+        if style.dim == 0 and (kind := linear_kind(projection)) and kind.output_width:
+            vars(base_layer(projection))[kind.output_width] //= group.size
+        if style == GATHER_OUTPUT:
+            projection.register_forward_hook(partial(_gather_features, group), prepend=True)
+        if style == SPLIT_INPUT:
+            projection.register_forward_pre_hook(partial(_take_features, group))
+        if style.dim == 1:
+            projection.register_forward_hook(partial(_add_up, group, state, path in plan.scattering), prepend=True)
+
+
+def split_weights(plan: BlockPlan, left_out: Set[nn.Parameter], mesh: Mesh) -> Wrapper:
+    """Turn the block's parameters into DTensors. The wrapper has it compute with their local parts."""
+    dims: dict[nn.Parameter, int | None] = {}
+    summed: set[nn.Parameter] = set()
+    for path, style in plan.styles.items():
+        dims |= split_dims(projection := plan.block.get_submodule(path), style.dim)
+        if style.dim == 1:  # every rank adds the bias before their outputs are summed
+            summed.update(biases(projection))
+
+    slots = {
+        (module, name): parameter
+        for module in plan.block.modules()
+        for name, parameter in module.named_parameters(recurse=False)
+        if parameter not in left_out
+    }
+    divided = [slot for slot, parameter in slots.items() if parameter in summed]
+    distributed = {parameter: _distribute(parameter, dims.get(parameter), mesh) for parameter in slots.values()}
+    for (module, name), parameter in slots.items():
+        setattr(module, name, distributed[parameter])
+    names = list(slots)
+
+    def forward(inner: Forward, *args: Any, **kwargs: Any) -> Any:
+        tensors = {slot: _LocalPart.apply(getattr(*slot), mesh.tensor) for slot in names}
+        tensors |= {slot: tensors[slot] / mesh.tensor.size for slot in divided}
+        with standing_in(tensors):
+            return inner(*args, **kwargs)
+
+    return forward
+
+
+def _distribute(parameter: nn.Parameter, dim: int | None, mesh: Mesh) -> nn.Parameter:
+    part = parameter.data if dim is None else local_chunk(parameter.data, dim, mesh.tensor)
+    placement = Replicate() if dim is None else Shard(dim)
+    return nn.Parameter(DTensor.from_local(part, mesh.along_tensor, [placement]), parameter.requires_grad)
+
+
+class _LocalPart(torch.autograd.Function):
+    """A weight's local part. FSDP averages its gradient over all but the tensor-parallel ranks; this does the rest."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: DTensor, group: Group) -> Tensor:
+        ctx.mesh, ctx.placements, ctx.group = weight.device_mesh, weight.placements, group
+        ctx.set_materialize_grads(False)
+        return weight.to_local().detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> Any:
+        if gradient is None:
+            return None, None
+        gradient = gradient / ctx.group.size
+        if ctx.placements[0].is_replicate():
+            gradient = all_reduce(gradient, ctx.group)
+        return DTensor.from_local(gradient, ctx.mesh, ctx.placements), None
+
+
+def _gather_features(group: Group, _: nn.Module, __: Any, output: Tensor) -> Tensor:
+    return all_gather(output, -1, group)
+
+
+def _take_features(group: Group, _: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    return local_chunk(inputs[0], -1, group), *inputs[1:]
+
+
+def _add_up(group: Group, state: ForwardState, scatters: bool, _: nn.Module, __: Any, output: Tensor) -> Tensor:
+    return reduce_scatter(output, -2, group) if scatters and state.length is not None else all_reduce(output, group)

@@ -1,0 +1,109 @@
+"""One rank's training step, through the real ``parallelize()``, on hollow tensors."""
+
+import copy
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from lightning_safety.compat.torch.memory import replace_tensors
+from lightning_safety.distributed.mesh import build_mesh
+from lightning_safety.distributed.sync_check import Phase
+from lightning_safety.measure.gradients import local
+from lightning_safety.parallel.options import Options
+from lightning_safety.parallel.parallelize import parallelize
+from lightning_safety.preflight.memory.allocation_trace import FOREVER, Allocation, Ledger
+from lightning_safety.preflight.memory.fake_tensors import Hollow
+from lightning_safety.preflight.memory.kernels import as_on_cuda
+
+
+class Shard(NamedTuple):
+    """This rank's part of a parameter."""
+
+    size: int
+    trained: bool
+    copies: int  # of the parameters that it stands for
+
+
+@dataclass
+class Trace:
+    """A forward and a backward pass of the whole model. Times are the ledger's."""
+
+    start: int
+    allocations: list[Allocation] = field(default_factory=list)  # all that the step makes, but the gradients
+    gradients: list[tuple[Allocation, int]] = field(default_factory=list)  # with the number of blocks each stands for
+    forward_end: int = 0
+    end: int = 0
+    queries: set[torch.Size] = field(default_factory=set)
+
+
+class Rehearsal:
+    """A thinned model in one layout. ``counts`` says how many blocks each of its blocks stands for."""
+
+    def __init__(self, thinned: Any, counts: Counter[str], options: Options, devices: int) -> None:
+        self.options, self._model = options, copy.deepcopy(thinned).train()
+        self._session = parallelize(self._model, build_mesh(options.topology(0, devices), torch.device("cpu")), options)
+        self._ledger = Ledger(getattr(thinned.config.get_text_config(), "vocab_size", None))
+        self._hollow = Hollow(self._ledger)
+        with self._hollow:
+            replace_tensors(self._model, partial(torch.empty_like, device="cpu"))
+
+        self._blocks = {self._model.get_submodule(name): count for name, count in counts.items()}
+        self._copies = dict.fromkeys(self._model.parameters(), 1)
+        self._copies |= {p: count for block, count in self._blocks.items() for p in block.parameters()}
+        self.shards = [Shard(local(p).nbytes, p.requires_grad, count) for p, count in self._copies.items()]
+        self.buffer_bytes = sum(buffer.nbytes for buffer in self._model.buffers()) + sum(
+            buffer.nbytes * (count - 1) for block, count in self._blocks.items() for buffer in block.buffers()
+        )
+
+    def step(self, rows: int, length: int, patience: int = FOREVER) -> Trace:
+        """Raises ``TooManySteps`` once a block's forward has taken more events than ``patience``."""
+        session, ledger, trace = self._session, self._ledger, Trace(self._ledger.now)
+        first = len(ledger.allocations)
+        with self._hollow, ledger.following_resizes(), as_on_cuda(trace.queries.add):
+            tokens = torch.ones(rows, length, dtype=torch.int64)
+            with session.step(session.agree(Phase.TRAINING), backward_follows=True):
+                with self._for_all_blocks(patience), session.options.autocast(session.mesh.device):
+                    outputs = self._model(input_ids=tokens, labels=tokens)
+                loss = outputs.loss
+                del outputs  # only now, so that the key/value cache in them has counted for all blocks
+                trace.forward_end = ledger.now
+            session.finish_forward()
+            with session.backward(loss) as loss:
+                loss.backward()
+        trace.end = ledger.now
+
+        for count in set(self._copies.values()):
+            gradients = [local(p.grad) for p, n in self._copies.items() if n == count and p.grad is not None]
+            trace.gradients += [(allocation, count) for allocation in ledger.behind(gradients)]
+        taken = {id(allocation) for allocation, _ in trace.gradients}
+        trace.allocations = [copy.copy(a) for a in ledger.allocations[first:] if id(a) not in taken]
+        self._model.zero_grad()
+        return trace
+
+    @contextmanager
+    def _for_all_blocks(self, patience: int) -> Iterator[None]:
+        """What a block leaves behind in this forward pass, the blocks that it stands for would leave too."""
+        allocations, starts = self._ledger.allocations, {}
+        made: list[tuple[Allocation, int]] = []
+
+        def enter(block: nn.Module, *_: Any) -> None:
+            starts[block], self._ledger.deadline = len(allocations), self._ledger.now + patience
+
+        def leave(block: nn.Module, *_: Any) -> None:
+            self._ledger.deadline = FOREVER
+            made.extend((allocation, self._blocks[block]) for allocation in allocations[starts[block] :])
+
+        hooks = [block.register_forward_pre_hook(enter) for block in self._blocks]
+        hooks += [block.register_forward_hook(leave) for block in self._blocks]
+        yield
+        for hook in hooks:
+            hook.remove()
+        for allocation, count in made:
+            if allocation.end > self._ledger.now and allocation.purpose != "buffers":
+                allocation.size *= count

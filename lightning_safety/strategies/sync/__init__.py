@@ -1,0 +1,1 @@
+"""Checks that the ranks' Trainers log, step and stop alike."""

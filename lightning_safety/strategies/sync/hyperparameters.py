@@ -1,0 +1,55 @@
+"""Each rank steps its own shard of a weight, so all ranks' optimizers must have the same hyperparameters."""
+
+from collections.abc import Iterator
+from numbers import Real
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_safety.distributed.sync_check import RanksOutOfStep
+
+Hyperparameters = dict[tuple[int, str], list[float]]  # by parameter group and name
+
+
+def hyperparameters(optimizer: Optimizer) -> Hyperparameters:
+    """The numbers in the parameter groups, but for tensors on the device, which could not be read without a wait."""
+    return {
+        (index, name): numbers
+        for index, group in enumerate(optimizer.param_groups)
+        for name, value in group.items()
+        if name not in ("params", "param_names") and (numbers := list(_numbers(value)))
+    }
+
+
+def require_equal(everyone: list[tuple[int, Hyperparameters]], when: str) -> None:
+    """Each rank names its optimizer by number. The last digits may differ, as two machines' math libraries do."""
+    optimizer, first = everyone[0]
+    for rank, (their_optimizer, theirs) in enumerate(everyone):
+        if their_optimizer != optimizer:
+            raise RanksOutOfStep(
+                f"The ranks are out of step{when}: rank 0 steps optimizer {optimizer} and rank {rank} optimizer "
+                f"{their_optimizer}. Each rank has a shard of every weight, so all must step the same one."
+            )
+        for group, name in sorted(first.keys() | theirs.keys()):
+            one, other = first.get((group, name), []), theirs.get((group, name), [])
+            if len(one) != len(other) or not np.allclose(one, other, rtol=1e-9, atol=0, equal_nan=True):
+                raise RanksOutOfStep(
+                    f"The optimizer's {'learning rate' if name == 'lr' else name} in parameter group {group} is "
+                    f"{_show(one)} on rank 0 and {_show(other)} on rank {rank}{when}. Each rank steps its own shard "
+                    "of every weight, so the step was not taken. Set it from values that all ranks share, such as "
+                    "trainer.global_step or a metric that is logged with sync_dist=True."
+                )
+
+
+def _numbers(value: Any) -> Iterator[float]:
+    if isinstance(value, Real) or (isinstance(value, Tensor) and value.is_cpu and value.numel() == 1):
+        yield float(value)
+    elif isinstance(value, tuple | list):
+        for item in value:
+            yield from _numbers(item)
+
+
+def _show(numbers: list[float]) -> str:
+    return ", ".join(f"{number:.10g}" for number in numbers) or "missing"
