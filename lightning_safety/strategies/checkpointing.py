@@ -124,7 +124,8 @@ class CheckpointingStrategy(MeshStrategy):
                 contents.files[MODELS] = json.dumps(self._describe_models()).encode()
 
         self._team.each(collect)
-        goes_on = self._is_training and not (self._module.trainer.should_stop or is_for_requeue(path))
+        is_stopping = self._module.trainer.should_stop or self.precision_plugin.saves_in_foreground
+        goes_on = self._is_training and not (is_stopping or is_for_requeue(path))
         self._saver.save(path, contents, background=self._async_checkpoint and goes_on)
         if (earlier := self._loaded_from) and earlier != path and is_for_requeue(earlier) and is_for_requeue(path):
             self._saver.remove(earlier)  # Lightning would keep one for each time that the job was requeued

@@ -30,12 +30,13 @@ class ShardedPrecision(Precision):
     def __init__(self, chosen: Precision) -> None:
         self.precision = chosen.precision
         self.scaler: torch.amp.GradScaler | None = getattr(chosen, "scaler", None)
-        self._skipping = False
-        self._settled: set[int] = set()
+        self.saves_in_foreground = self._skipping = False
+        self._unscaled: set[int] = set()
         self._before_clamping: Tensor | float = 0.0
 
     def attach(self, module: nn.Module, session: Session) -> None:
-        self._module, self._session = module, session
+        """Begin a run."""
+        self._module, self._session, self.saves_in_foreground = module, session, False
         self.options = session.options  # for crash records
         self.topology, self.window = session.mesh.topology, Window(session.mesh)
 
@@ -52,7 +53,7 @@ class ShardedPrecision(Precision):
 
     @override
     def backward(self, tensor: Tensor, model: LightningModule, optimizer: Any, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
-        self._settled.clear()
+        self._unscaled.clear()
         loss = tensor if self.scaler is None else self.scaler.scale(tensor)
         with self._session.backward(loss, only_one=model.automatic_optimization) as loss:
             model.backward(loss, *args, **kwargs)
@@ -61,7 +62,7 @@ class ShardedPrecision(Precision):
     def optimizer_step(self, optimizer: Any, model: LightningModule, closure: Callable[[], Any], **kwargs: Any) -> Any:  # type: ignore[override]
         def evaluate() -> Any:
             loss = closure()
-            self._settle(optimizer)
+            self.unscale_gradients(optimizer)
             with remedies.if_shards_fail(remedies.NORMS):
                 before_optimizer_step(self, model, optimizer)
             return loss
@@ -70,7 +71,7 @@ class ShardedPrecision(Precision):
         pending = [evaluate()]
         if self.scaler is not None:
             self._update_scale(self.scaler, self._norm(optimizer) + self._before_clamping)
-        self._settled.discard(id(optimizer))
+        self._unscaled.discard(id(optimizer))
         self._before_clamping = 0.0
         if self._skipping:
             return pending[0]
@@ -83,17 +84,34 @@ class ShardedPrecision(Precision):
         parameters = {name: p for name, p in self._module.named_parameters() if p.requires_grad}
         return gradient_norms(parameters, self._session.mesh.device)
 
+    def unscale_gradients(self, optimizer: Any) -> None:
+        """Bring the gradients to their true size, once, in one pass."""
+        optimizer = getattr(optimizer, "optimizer", optimizer)  # manual optimization hands over Lightning's wrapper
+        self._session.rest()
+        if id(optimizer) in self._unscaled:
+            return
+        self._unscaled.add(id(optimizer))
+        factor = self.window.close()
+        if self.scaler is not None and not was_unscaled(self.scaler, optimizer):
+            loss_scale = self.scaler.scale(torch.ones((), device=self._session.mesh.device))
+            scale_gradients(self.main_params(optimizer), factor / loss_scale)
+        elif factor != 1:
+            scale_gradients(self.main_params(optimizer), torch.tensor(factor))
+
     def skip_step(self) -> None:
         self._skipping = True
 
+    def save_in_foreground(self) -> None:
+        self.saves_in_foreground = True
+
     @override
     def clip_grad_by_norm(self, optimizer: Optimizer, clip_val: float) -> None:
-        self._settle(optimizer)
+        self.unscale_gradients(optimizer)
         scale_gradients(self.main_params(optimizer), (clip_val / (self._norm(optimizer) + 1e-6)).clamp(max=1))
 
     @override
     def clip_grad_by_value(self, optimizer: Optimizer, clip_val: float) -> None:
-        self._settle(optimizer)
+        self.unscale_gradients(optimizer)
         if self.scaler is not None:
             self._before_clamping = self._norm(optimizer)  # while an overflow still shows
         for gradient in local_gradients(self.main_params(optimizer)):
@@ -107,20 +125,6 @@ class ShardedPrecision(Precision):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if self.scaler is not None and state_dict:
             self.scaler.load_state_dict(state_dict)
-
-    def _settle(self, optimizer: Any) -> None:
-        """Bring the gradients to their true size, once, in one pass."""
-        optimizer = getattr(optimizer, "optimizer", optimizer)  # manual optimization hands over Lightning's wrapper
-        self._session.rest()
-        if id(optimizer) in self._settled:
-            return
-        self._settled.add(id(optimizer))
-        factor = self.window.close()
-        if self.scaler is not None and not was_unscaled(self.scaler, optimizer):
-            loss_scale = self.scaler.scale(torch.ones((), device=self._session.mesh.device))
-            scale_gradients(self.main_params(optimizer), factor / loss_scale)
-        elif factor != 1:
-            scale_gradients(self.main_params(optimizer), torch.tensor(factor))
 
     def _norm(self, optimizer: Optimizer) -> Tensor:
         """The norm of the gradients that this optimizer owns."""
