@@ -31,6 +31,7 @@ class Steps:
         self._by_token = by_token
         self._seed: int | None = None
         self._given_weight: Tensor | None = None
+        self._returned: Tensor | None = None
         self._epoch: tuple[Phase, int] | None = None
         self._announced: set[str] = set()
         self._autograd = UserAutograd(session, partial(self.weigh, is_the_steps=False))
@@ -64,7 +65,7 @@ class Steps:
 
     def run(self, step: Callable[[], Any]) -> Any:
         automatic = self._trainer.training and self._trainer.lightning_module.automatic_optimization
-        self._given_weight = None
+        self._given_weight = self._returned = None
         self._batches += self._trainer.training
         audits = self._trainer.training and self._batches.bit_count() == 1  # the 1st, 2nd, 4th, 8th...
         with self._session.step(self._seed, automatic, audits), self._autograd.supported():
@@ -73,6 +74,8 @@ class Steps:
                 self._session.rest()
         if automatic and isinstance(output, Mapping) and "loss_weight" in output:
             self._given_weight = _checked_weight(output["loss_weight"])
+        loss = output.get("loss") if isinstance(output, Mapping) else output
+        self._returned = loss if automatic and isinstance(loss, Tensor) else None  # before Lightning divides it
         if self._trainer.predicting:
             self._serve_if_done()
         return output
@@ -106,7 +109,7 @@ class Steps:
 
     def _token_mean(self, loss: Tensor) -> TokenMean | None:
         if (given := self._given_weight) is None:
-            return self._labels.token_mean(loss)
+            return self._labels.token_mean(loss if self._returned is None else self._returned)
         return TokenMean(given.to(loss.device, non_blocking=True), is_undefined=not given)
 
     def _announce(self, weighted: bool, given: bool) -> None:

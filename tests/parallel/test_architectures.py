@@ -16,10 +16,11 @@ KINDS = {
     "ALiBi": "mpt",
     "state-space layers among attention": "bamba",
 }
+# A sequence is split only in a model with one stack of layers.
 OTHER_MODELS = {
-    "bert": transformers.AutoModelForMaskedLM,
-    "t5": transformers.AutoModelForSeq2SeqLM,
-    "llava": transformers.AutoModelForImageTextToText,
+    "bert": (transformers.AutoModelForMaskedLM, "exact"),
+    "t5": (transformers.AutoModelForSeq2SeqLM, "refused"),
+    "llava": (transformers.AutoModelForImageTextToText, "refused"),
 }
 
 
@@ -42,16 +43,18 @@ def test_a_projection_whose_weight_the_model_reads_itself_stays_whole():
 
 
 @pytest.mark.parametrize("family", OTHER_MODELS)
-def test_a_model_that_is_no_plain_decoder_is_exact_or_refused(family):
-    whole, *split = ranks.run(2, verdicts, family, LAYOUTS, OTHER_MODELS[family])[0]
-    assert whole[0] == "exact", whole
-    assert all(verdict in ("exact", "refused") for verdict, _ in split), split
+def test_a_model_that_is_no_plain_decoder_has_its_known_verdict(family):
+    auto, when_split = OTHER_MODELS[family]
+    found = ranks.run(2, verdicts, family, LAYOUTS, auto)[0]
+    assert [verdict for verdict, _ in found] == ["exact", when_split, when_split], found
+    assert all("more than one stack" in detail for verdict, detail in found if verdict == "refused"), found
 
 
-@pytest.mark.parametrize("family", random.Random(0).sample(FAMILIES, 4))
-def test_a_seeded_sample_is_exact_or_refused(family):
-    whole, *split = ranks.run(2, verdicts, family, LAYOUTS)[0]
-    if whole[0] == "no toy":
-        pytest.skip(whole[1])
-    assert whole[0] == "exact", whole
-    assert all(verdict in ("exact", "refused") for verdict, _ in split), split
+def test_a_seeded_sample_is_never_wrong_and_mostly_split():
+    """Nine in ten architectures are exact when split, so refusing half of a sample is a fault."""
+    samples = [ranks.run(2, verdicts, family, LAYOUTS)[0] for family in random.Random(0).sample(FAMILIES, 4)]
+    built = [[verdict for verdict, _ in found] for found in samples if found[0][0] != "no toy"]
+    splits = [verdict for found in built for verdict in found[1:]]
+    assert {found[0] for found in built} == {"exact"}, samples
+    assert set(splits) <= {"exact", "refused"}, samples
+    assert splits.count("exact") > len(splits) / 2, samples

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from peft import LoraConfig, get_peft_model
 from torch.nn.attention.flex_attention import create_block_mask, create_mask
-from transformers import DynamicCache
+from transformers import AutoModel, DynamicCache
 
 from lightning_safety.parallel.runtime.cache import watch_calls
 from lightning_safety.parallel.runtime.packing import _narrowed
@@ -68,6 +68,13 @@ def test_padding_and_generation_are_not_taken_for_packing():
     assert output.past_key_values.get_seq_length() == 14
     assert torch.equal(model.generate(**batch, max_new_tokens=3), plain.generate(**batch, max_new_tokens=3))
     assert not said
+
+
+def test_an_encoder_still_sees_both_halves_of_a_sentence_pair():
+    plain, (model, _) = models.model("bert", auto=AutoModel), watched(models.model("bert", auto=AutoModel))
+    with pytest.warns(UserWarning, match="sentence pair"):
+        output = model(TOKENS, position_ids=POSITIONS)
+    assert torch.equal(output.pooler_output, plain(TOKENS, position_ids=POSITIONS).pooler_output)
 
 
 @pytest.mark.parametrize(("family", "cause"), [("mamba", "carries state"), ("bloom", "does not read position_ids")])

@@ -150,3 +150,20 @@ def compare_hidden_states():
 
 def test_the_step_sees_whole_logits_and_hidden_states():
     ranks.run(2, compare_hidden_states)
+
+
+def check_each(*cases):
+    for options, config in cases:
+        check(options, config=config, kind="left", length=19, accumulate_grad_batches=2, gradient_clip_val=0.3)
+
+
+@pytest.mark.slow
+def test_four_tensor_parallel_ranks():
+    four, heads = {"tensor_parallel_size": 4}, {"num_attention_heads": 8, "num_key_value_heads": 4}
+    ranks.run(4, check_each, (four, heads | {"attention_bias": True}), (SP | four | RECOMPUTE, heads))
+
+
+@pytest.mark.slow
+def test_data_tensor_and_context_parallelism_together_on_eight_ranks():
+    replicated = TP | CP | {"replicate_size": 2, "fused_loss": True}
+    ranks.run(8, check_each, (SP | CP | RECOMPUTE, {}), (replicated, {"tie_word_embeddings": True}))

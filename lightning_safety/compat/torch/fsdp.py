@@ -31,6 +31,13 @@ def leave(unit: Any, output: Any) -> Any:
     return unit._get_fsdp_state()._post_forward(unit, (), output)
 
 
+def wait_for_edits(root: Any) -> None:
+    """Have FSDP's streams wait for the work so far, which may have edited shards. They do on entering a root only."""
+    state = root._get_fsdp_state()
+    for stream in (state._comm_ctx.all_gather_copy_in_stream, state._comm_ctx.all_gather_stream):
+        stream.wait_stream(state._device_handle.current_stream())
+
+
 def records(unit: Any) -> list[Any]:
     """What FSDP keeps for each of the unit's parameters."""
     group = unit._get_fsdp_state()._fsdp_param_group

@@ -43,17 +43,17 @@ def cross_entropy_count(loss: Tensor) -> Tensor | None:
         if is_noted(node):
             return node.metadata[_COUNT]
         if _is_cross_entropy(node) and node._saved_reduction == _MEAN:
-            return node._saved_total_weight
+            return _saved(node, "total_weight")
     return None
 
 
 def cross_entropy_labels(term: Term) -> Tensor | None:
     """Which of its targets count, if the term sums a cross-entropy."""
     node = next(filter(_is_cross_entropy, _near(term.node)), None)
-    if node is None:
+    if node is None or (targets := _saved(node, "target")) is None:
         return None
     ignored = node._saved_ignore_index
-    return node._saved_target != (ignored - 2**64 if ignored >= 2**63 else ignored)  # torch reports it unsigned
+    return targets != (ignored - 2**64 if ignored >= 2**63 else ignored)  # torch reports it unsigned
 
 
 def terms(loss: Tensor) -> list[Term] | None:
@@ -75,10 +75,12 @@ def _unfold(term: Term) -> list[tuple[Term, bool]] | None:
     first, second, *_ = [earlier for earlier, _ in node.next_functions] + [None, None]
     if is_noted(node):
         return None if (count := node.metadata[_COUNT]) is None else [(term._replace(count=count), True)]
-    if _is_cross_entropy(node) and node._saved_reduction in (_MEAN, _SUM):
-        return [(term._replace(count=node._saved_total_weight if node._saved_reduction == _MEAN else None), True)]
-    if kind in ("Sum", "Mean") and (size := math.prod(node._saved_self_sym_sizes)) != 1:
-        return [(term._replace(divisors=(*divisors, size) if kind == "Mean" else divisors), True)]
+    if _is_cross_entropy(node) and node._saved_reduction == _MEAN:
+        return None if (count := _saved(node, "total_weight")) is None else [(term._replace(count=count), True)]
+    if _is_cross_entropy(node) and node._saved_reduction == _SUM:
+        return [(term, True)]
+    if kind in ("Sum", "Mean") and (shape := node._saved_self_sym_sizes):  # a mean over one row is one over rows
+        return [(term._replace(divisors=(*divisors, math.prod(shape)) if kind == "Mean" else divisors), True)]
     if kind in ("Sum", "Mean", *_SAME_VALUE):
         inner = [Term(first, factors, divisors)]
     elif kind in ("Add", "Sub"):
@@ -86,13 +88,26 @@ def _unfold(term: Term) -> list[tuple[Term, bool]] | None:
         inner = [Term(first, factors, divisors), Term(second, (*factors, weight), divisors)]
     elif kind in ("Neg", "Rsub") and second is None:
         inner = [Term(first, (*factors, -1), divisors)]
-    elif kind == "Mul" and None in (first, second):
-        inner = [Term(first or second, (*factors, node._saved_other if first else node._saved_self), divisors)]
-    elif kind == "Div" and second is None:
-        inner = [Term(first, factors, (*divisors, node._saved_other))]
-    else:
+    elif (constant := _constant(node, kind, first, second)) is None:
         return None
+    elif kind == "Mul":
+        inner = [Term(first or second, (*factors, constant), divisors)]
+    else:
+        inner = [Term(first, factors, (*divisors, constant))]
     return [(part, False) for part in inner if part.node is not None]
+
+
+def _constant(node: Any, kind: str, first: Any, second: Any) -> Number | None:
+    """The operand without a gradient of a product, or such a divisor."""
+    if kind in ("Mul", "Div") and second is None:
+        return _saved(node, "other")
+    return _saved(node, "self") if kind == "Mul" and first is None else None
+
+
+def _saved(node: Any, name: str) -> Any:
+    """What the node keeps for backward. None under checkpointing, where reading it would run the user's code again."""
+    is_packed = getattr(getattr(node, f"_raw_saved_{name}", None), "unpack_hook", None) is not None
+    return None if is_packed else getattr(node, f"_saved_{name}")
 
 
 def _is_cross_entropy(node: Any) -> bool:

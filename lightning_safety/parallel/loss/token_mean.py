@@ -6,8 +6,9 @@ number of labels, once.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import torch
@@ -42,13 +43,13 @@ class LabelCounter:
 
     def __init__(self, module: nn.Module) -> None:
         self._counts: list[Tensor] = []
-        self._rows: int | None = None
+        self._batch: list[Tensor] = []
         self._labels_are_tokens = False
         for model in find_models(module):
             self._watch(model)
 
     def begin(self, batch: object) -> None:
-        self._counts, self._rows = [], _rows(batch)
+        self._counts, self._batch = [], list(_tensors(batch))
 
     def token_mean(self, loss: Tensor) -> TokenMean | None:
         if loss.numel() != 1 or not (summands := terms(loss)):
@@ -57,14 +58,18 @@ class LabelCounter:
         if len(summands) == 1 and first.count is not None and is_noted(first.node):
             return TokenMean(first.count, _scale(first))  # the usual case, whose count need not leave the device
 
-        counts = list(self._counts)
+        counts, rows = list(self._counts), len(self._batch[0]) if self._batch else None
         for term in summands:
             labels = None if is_noted(term.node) else cross_entropy_labels(term)
             # A cross-entropy with one label per row, such as a contrastive one, is no mean over tokens.
-            self._labels_are_tokens |= labels is not None and labels.numel() != self._rows
+            self._labels_are_tokens |= labels is not None and labels.numel() != rows
             if labels is not None and self._labels_are_tokens:
                 counts.append(labels.sum() if term.count is None else term.count)
-        for count in counts:
+        for count in chain(counts, _counts_in(self._batch)):
+            if rows == 1 < count and any(float(divisor) == 1 for term in summands for divisor in term.divisors):
+                return None  # a mean over rows, of which there happens to be one
+            if not count and loss.abs() > 0:  # the mean of nothing is 0 or NaN
+                continue
             if None not in (scales := [_scale_as_mean(term, float(count)) for term in summands]):
                 return TokenMean(count.to(loss.device), sum(filter(None, scales)), is_undefined=not count)
         return None
@@ -120,9 +125,15 @@ def _count(model: Any, loss: Tensor, given: dict[str, Any]) -> Tensor:
     return (labels != given.get("ignore_index", IGNORE_INDEX)).sum().to(loss.device)
 
 
-def _rows(batch: object) -> int | None:
-    """The length of the first tensor."""
-    if isinstance(batch, Tensor):
-        return len(batch) if batch.ndim else None
-    items = batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, list | tuple) else ()
-    return next(filter(None, map(_rows, items)), None)
+def _tensors(batch: object) -> Iterator[Tensor]:
+    if isinstance(batch, Tensor) and batch.ndim:
+        yield batch
+    for item in batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, list | tuple) else ():
+        yield from _tensors(item)
+
+
+def _counts_in(batch: list[Tensor]) -> Iterator[Tensor]:
+    """The numbers of tokens that the batch's labels and masks select, with or without the shift of a causal loss."""
+    for tokens in (tensor for tensor in batch if tensor.ndim == 2 and not tensor.is_floating_point()):
+        for selected in (tokens.long() != IGNORE_INDEX, tokens != 0):
+            yield from (selected[:, 1:].sum(), selected.sum(), selected[:, :-1].sum())

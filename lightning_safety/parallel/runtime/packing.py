@@ -42,8 +42,8 @@ class Packing:
         self._title, self._announce = type(model).__name__, announce
         self._layers = {layer: stack for stack in stacks for layer in stack.blocks.values()}
         parts = [part for layer in self._layers for part in layer.modules()]
-        self._obstacle = _obstacle(model, stacks, parts)
         self._causal = max((bool(part.is_causal) for part in parts if hasattr(part, "is_causal")), default=None)
+        self._obstacle = _obstacle(model, stacks, parts, self._causal)
         self._watching = self._warned = False
         self._documents: _Documents | None = None
 
@@ -129,13 +129,15 @@ class Packing:
             )
 
 
-def _obstacle(model: Any, stacks: Sequence[Stack], parts: Sequence[nn.Module]) -> str | None:
+def _obstacle(model: Any, stacks: Sequence[Stack], parts: Sequence[nn.Module], causal: bool | None) -> str | None:
     """Why no mask can keep documents apart in this model."""
     for part in parts:
         if isinstance(part, nn.Conv1d | nn.RNNBase) or traits.MASKLESS_MIXERS.search(type(part).__name__):
             return f"its {type(part).__name__} carries state from token to token"
     if not stacks or any("position_ids" not in Signature(stack.base).names for stack in stacks):
         return "it does not read position_ids"
+    if not (causal or model.can_generate()):
+        return "it attends in both directions, and such positions may just as well mark the halves of a sentence pair"
     return "its decoder attends to all of the encoder" if getattr(model.config, "is_encoder_decoder", False) else None
 
 

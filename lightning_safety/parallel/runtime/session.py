@@ -74,7 +74,6 @@ class Session:
         self.phase = StepPhase.SHARDED
         self.parameters: list[nn.Parameter] = []  # as the optimizer has them
         self._step: _Step | None = None
-        self._hooked_ranks = 0  # with hooks on parameters
         self._reached: list[nn.Module] | None = None  # by the side backward that is under way
         self._differentiated_twice: list[Any] = []
         repair_data(record for unit in self._units for record in fsdp.records(unit))
@@ -136,9 +135,7 @@ class Session:
         """Wait until every rank has run its last block. Returns whether all of them passed the same 32-bit vote."""
         self._gather()
         self.phase = StepPhase.FORWARD_DONE
-        payloads = self._lockstep.finish(2 * vote + any(map(is_hooked, self.parameters)))
-        self._hooked_ranks = sum(payload % 2 for payload in payloads)  # loggers watch gradients on rank 0 alone
-        return all(payload // 2 == vote for payload in payloads)
+        return not self._lockstep.is_needed or set(self._lockstep.finish(vote)) == {vote}
 
     @contextmanager
     def backward(self, loss: Tensor, only_one: bool = True) -> Iterator[Tensor]:
@@ -149,8 +146,7 @@ class Session:
         self._copies.forget()
         self.phase = StepPhase.SHARDED
         self._notice_thawed_weights()
-        hooked = list(map(is_hooked, self.parameters))
-        hooked = self.mesh.hosts.any(hooked) if self._hooked_ranks or any(hooked) else hooked
+        hooked = self.mesh.hosts.any(list(map(is_hooked, self.parameters)))  # loggers watch on rank 0 alone
         with (
             hooks_called(list(compress(self.parameters, hooked))),
             self._usage.during_backward(self.parameters),
@@ -278,6 +274,7 @@ class Session:
             self._release()
             self._enter()
         self._gather()  # again also after a backward, under manual optimization
+        fsdp.wait_for_edits(self._root)
         self._copies.show()
         before, self.phase = self.phase, StepPhase.CALL
         try:

@@ -118,8 +118,8 @@ class Hooks(Base):
 
 
 class WatchedOnOneRank(Base):
-    def on_train_start(self):
-        for parameter in self.parameters() if self.global_rank == 0 else ():
+    def on_before_backward(self, _):
+        for parameter in self.parameters() if self.global_rank == self.global_step == 0 else ():
             parameter.register_hook(lambda gradient: None)
 
 

@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import default_collate
 from transformers import AutoModelForMaskedLM, AutoModelForSeq2SeqLM, AutoModelForSequenceClassification
 
@@ -129,7 +130,35 @@ def two_passes(model, batch):
     return (model(**batch).loss.mean() + 2 * model(**batch).loss) / 3
 
 
+def picked_and_masked(model, batch):
+    """No cross-entropy in sight, and only the mask tells the count."""
+    logits, counted = model(batch["input_ids"]).logits[:, :-1], batch["attention_mask"][:, 1:]
+    picked = logits.log_softmax(-1).gather(2, batch["input_ids"][:, 1:, None])[..., 0]
+    return -(picked * counted).sum() / counted.sum()
+
+
+def in_recomputed_chunks(model, batch):
+    """As many chunks as the rank has labels for, so reading the graph must not run the head again."""
+    hidden, labels = model.model(batch["input_ids"]).last_hidden_state[:, :-1], batch["labels"][:, 1:]
+    hidden, labels = hidden[labels != -100], labels[labels != -100]
+
+    def summed(hidden, labels):
+        return F.cross_entropy(model.lm_head(hidden), labels, reduction="sum")
+
+    chunks = zip(hidden.split(4), labels.split(4), strict=True)
+    return sum(checkpoint(summed, *chunk, use_reentrant=False) for chunk in chunks) / len(labels)
+
+
+def row_by_row(model, batch):
+    rows = zip(model(**batch).logits, batch["labels"], strict=True)
+    return sum(F.cross_entropy(logits[:-1], labels[1:]) for logits, labels in rows) / len(batch["labels"])
+
+
 def check_rules():
+    for step in (row_mean, row_by_row):
+        check(step=step, mean_of_means=True, micro_batch=1)
+    for step in (picked_and_masked, in_recomputed_chunks):
+        check(step=step)
     for step in (row_mean, preference_plus_imitation, weighted_by_hand):
         check(step=step, mean_of_means=True, accumulate_grad_batches=2)
     for step in (smoothed, summed_and_divided, labels_not_passed, two_passes):
