@@ -26,7 +26,7 @@ class Contents:
     files: dict[str, bytes]
     step: int
     resumable: bool
-    peers: int
+    model_parallel_size: int
 
 
 def rank_file(rank: int) -> str:

@@ -15,7 +15,7 @@ from lightning_safety.checkpoint.hyperparameters import DISPENSABLE
 from lightning_safety.checkpoint.storage.manifest import DamagedCheckpointError, Manifest
 from lightning_safety.checkpoint.storage.pickles import DataUnpickler, ForeignTypeError, load
 from lightning_safety.checkpoint.storage.shards import Shards, fill, local
-from lightning_safety.checkpoint.team import Team
+from lightning_safety.distributed.host_group import HostGroup
 from lightning_safety.distributed.topology import Topology
 
 log = logging.getLogger(__name__)
@@ -24,18 +24,18 @@ log = logging.getLogger(__name__)
 def read_checkpoint(
     path: Path,
     weights: Mapping[str, Any],
-    team: Team,
+    hosts: HostGroup,
     topology: Topology,
     strict: bool,
     leave_out: Collection[str] = (),
 ) -> dict[str, Any]:
     """The checkpoint dictionary. Its weights are read straight into ``weights``, once all is known to be in order."""
     while True:
-        manifest = team.first(lambda: Manifest.of(path))
+        manifest = hosts.first(lambda: Manifest.of(path))
         try:
-            return _read_data(path, manifest, weights, team, topology, strict, leave_out)
+            return _read_data(path, manifest, weights, hosts, topology, strict, leave_out)
         except (DamagedCheckpointError, FileNotFoundError):
-            if team.first(lambda: Manifest.of(path)) == manifest:  # or else another job has saved over it meanwhile
+            if hosts.first(lambda: Manifest.of(path)) == manifest:  # or else another job has saved over it meanwhile
                 raise
 
 
@@ -43,18 +43,25 @@ def _read_data(
     path: Path,
     manifest: Manifest,
     weights: Mapping[str, Any],
-    team: Team,
+    hosts: HostGroup,
     topology: Topology,
     strict: bool,
     leave_out: Collection[str],
 ) -> dict[str, Any]:
-    team.each(lambda: manifest.verify(path, sorted(manifest.files)[team.rank :: team.size]))
-    checkpoint: dict[str, Any] = {}
+    with hosts.fail_together():
+        manifest.verify(path, sorted(manifest.files)[hosts.rank :: hosts.size])
     targets: dict[str, Any] = {}
-    shards: Shards
 
-    def prepare() -> None:
-        nonlocal shards
+    def make_room(place: Place, value: Any) -> Any:
+        if not is_stand_in(value):
+            return value
+        key, weight = value[TENSOR], weights.get(value[LIKE])
+        if key not in targets:
+            is_weight = place[0] == WEIGHTS and weight is not None
+            targets[key] = weight if is_weight else _room_for(shards.outline(key), weight)
+        return targets[key]
+
+    with hosts.fail_together():
         data = path / manifest.data
         entries = read_entries(data / rank_file(_predecessor(manifest, topology)), lambda name: name not in leave_out)
         shards = Shards(data)
@@ -63,35 +70,19 @@ def _read_data(
             for name, value in entries.get(WEIGHTS, {}).items()
         }
         require_same_model(path, stored, weights, strict)
-
-        def make_room(place: Place, value: Any) -> Any:
-            if not is_stand_in(value):
-                return value
-            key, weight = value[TENSOR], weights.get(value[LIKE])
-            if key not in targets:
-                is_weight = place[0] == WEIGHTS and weight is not None
-                targets[key] = weight if is_weight else _room_for(shards.outline(key), weight)
-            return targets[key]
-
-        checkpoint.update(replace_leaves(entries, make_room))
-
-    team.each(prepare)
-    team.each(lambda: shards.read_into(targets))
+        checkpoint = replace_leaves(entries, make_room)
+    with hosts.fail_together():
+        shards.read_into(targets)
     return checkpoint
 
 
-def read_single_file(path: Path, team: Team) -> dict[str, Any]:
+def read_single_file(path: Path, hosts: HostGroup) -> dict[str, Any]:
     """A checkpoint that another strategy wrote. The file is mapped, so each rank reads only the parts that it takes."""
-    checkpoint: dict[str, Any] = {}
-
-    def read() -> None:
+    with hosts.fail_together():
         if not zipfile.is_zipfile(path):
             raise DamagedCheckpointError.at(path, "it is cut short, or is no file of torch.save")
-        checkpoint.update(load(path))
-        if WEIGHTS not in checkpoint:
+        if WEIGHTS not in (checkpoint := dict(load(path))):
             raise ValueError(f"{path} is not a Lightning checkpoint: it has no {WEIGHTS!r}.")
-
-    team.each(read)
     return checkpoint
 
 

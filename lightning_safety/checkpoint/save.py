@@ -14,41 +14,32 @@ from lightning_safety.checkpoint.contents import Contents
 from lightning_safety.checkpoint.storage import folder
 from lightning_safety.checkpoint.storage.manifest import Manifest, fingerprint
 from lightning_safety.checkpoint.storage.shards import local, write_shards
-from lightning_safety.checkpoint.team import Team
+from lightning_safety.distributed.host_group import HostGroup
 
 log = logging.getLogger(__name__)
 
 
-def write_checkpoint(path: Path, contents: Contents, team: Team) -> None:
+def write_checkpoint(path: Path, contents: Contents, hosts: HostGroup) -> None:
     """All ranks write into a draft, which rank 0 publishes once every byte is on the disk."""
     with _explained(path), ExitStack() as cleanup:
-        draft: folder.Draft
-
-        def prepare() -> Path:
-            nonlocal draft
-            folder.sweep(path.parent)
-            draft = folder.Draft(path)
-            cleanup.callback(draft.close)
-            draft.data.mkdir(parents=True)
-            return draft.data
-
-        def write_own_files() -> None:
+        with hosts.fail_together():
+            if hosts.rank == 0:
+                folder.sweep(path.parent)
+                draft = cleanup.enter_context(folder.Draft(path))
+                draft.data.mkdir(parents=True)
+        data = hosts.first(lambda: draft.data)
+        with hosts.fail_together():
             folder.require_visible(data)
             for name, content in contents.files.items():
                 folder.write_file(data / name, content)
-
-        def publish() -> None:
-            files = {name: entry for of_rank in fingerprints for name, entry in sorted(of_rank.items())}
-            draft.publish(
-                Manifest(data.name, time.time(), contents.step, contents.resumable, team.size, contents.peers, files)
-            )
-            cleanup.close()
-
-        data = team.first(prepare)
-        team.each(write_own_files)
-        mine = write_shards(data, contents.tensors, team) | contents.files.keys()
-        fingerprints = team.each(lambda: {name: fingerprint(data / name) for name in mine})
-        team.first(publish)
+        mine = write_shards(data, contents.tensors, hosts) | contents.files.keys()
+        fingerprints = hosts.each(lambda: {name: fingerprint(data / name) for name in mine})
+        with hosts.fail_together():
+            if hosts.rank == 0:
+                files = {name: entry for of_rank in fingerprints for name, entry in sorted(of_rank.items())}
+                layout = hosts.size, contents.model_parallel_size
+                draft.publish(Manifest(data.name, time.time(), contents.step, contents.resumable, *layout, files))
+                cleanup.close()
 
 
 @contextmanager
@@ -65,14 +56,14 @@ def _explained(path: Path) -> Iterator[None]:
 class Saver:
     """Saves, links and removals, carried out in the order in which they were asked for.
 
-    While a background save is under way, all that follows waits in line behind it. So nothing is removed, and no link
+    While a background save is under way, all that follows is queued behind it. So nothing is removed, and no link
     moves, before its successor is whole, and after a failure nothing more happens at all.
     """
 
-    def __init__(self, team: Team, background_team: Team) -> None:
-        self._team, self._background_team = team, background_team
+    def __init__(self, hosts: HostGroup, background_hosts: HostGroup) -> None:
+        self._hosts, self._background_hosts = hosts, background_hosts
         self._thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="checkpoint")
-        self._last_in_line: Future | None = None
+        self._last_queued: Future | None = None
         self._buffer: dict[str, torch.Tensor] = {}
         self._buffered_step: int | None = None
         self._to_remove: list[Path] = []
@@ -81,44 +72,45 @@ class Saver:
     def save(self, path: Path, contents: Contents, background: bool) -> None:
         if not background:
             self.wait()
-            write_checkpoint(path, contents, self._team)
+            write_checkpoint(path, contents, self._hosts)
             return
         # ModelCheckpoint saves a step twice in a row, the second time as "last". That must not wait for the first.
-        repeated = self._last_in_line is not None and self._buffered_step == contents.step
-        if not (repeated and all(self._team.gather(self._is_buffered(contents.tensors)))):
+        repeated = self._last_queued is not None and self._buffered_step == contents.step
+        if not (repeated and all(self._hosts.gather(self._is_buffered(contents.tensors)))):
             self.wait()
-            self._team.each(lambda: self._fill_buffer(contents.tensors))
+            with self._hosts.fail_together():
+                self._fill_buffer(contents.tensors)
             self._buffered_step = contents.step
         buffered = replace(contents, tensors={key: self._buffer[key] for key in contents.tensors})
         self.under_way.add(path)
-        self._queue(lambda team: write_checkpoint(path, buffered, team))
+        self._queue(lambda hosts: write_checkpoint(path, buffered, hosts))
 
     def link(self, path: Path, to: Path) -> None:
-        def move_link(team: Team) -> None:
+        def move_link(hosts: HostGroup) -> None:
             with _explained(path):
-                team.first(lambda: folder.link(path, to))
+                hosts.first(lambda: folder.link(path, to))
             self._remove_unlinked()
 
-        self._in_turn(move_link)
+        self._run_in_order(move_link)
 
     def remove(self, path: Path) -> None:
         """Not a collective call, as Lightning's is not: rank 0 alone acts."""
 
-        def remove_unless_linked(_: Team) -> None:
+        def remove_unless_linked(_: HostGroup) -> None:
             self._to_remove.append(path)
             self._remove_unlinked()
 
-        if self._team.rank == 0:
-            self._in_turn(remove_unless_linked)
+        if self._hosts.rank == 0:
+            self._run_in_order(remove_unless_linked)
 
     def check(self) -> None:
         """Raise a background failure on all ranks at once, as soon as all have seen it. Does not wait for a save."""
-        if self._last_in_line is not None and all(self._team.gather(self._last_in_line.done())):
+        if self._last_queued is not None and all(self._hosts.gather(self._last_queued.done())):
             self.wait()
 
     def wait(self) -> None:
         """Return when nothing is under way, or raise what went wrong."""
-        last, self._last_in_line = self._last_in_line, None
+        last, self._last_queued = self._last_queued, None
         try:
             if last is not None:
                 last.result()
@@ -130,19 +122,19 @@ class Saver:
         self.wait()
         self._buffer.clear()
 
-    def _in_turn(self, work: Callable[[Team], None]) -> None:
-        if self._last_in_line is None:
-            work(self._team)
+    def _run_in_order(self, work: Callable[[HostGroup], None]) -> None:
+        if self._last_queued is None:
+            work(self._hosts)
         else:
             self._queue(work)
 
-    def _queue(self, work: Callable[[Team], None]) -> None:
+    def _queue(self, work: Callable[[HostGroup], None]) -> None:
         def run(previous: Future | None) -> None:
             if previous is not None:
                 previous.result()
-            work(self._background_team)
+            work(self._background_hosts)
 
-        self._last_in_line = self._thread.submit(run, self._last_in_line)
+        self._last_queued = self._thread.submit(run, self._last_queued)
 
     def _remove_unlinked(self) -> None:
         """ModelCheckpoint removes a checkpoint before it moves the "last" link on. That one waits for the link."""

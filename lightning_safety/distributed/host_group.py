@@ -1,26 +1,30 @@
-"""Small messages between the ranks' hosts."""
+"""How the ranks' hosts exchange small messages, and fail together."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
 T = TypeVar("T")
+_PORTABLE_ERRORS = (FileNotFoundError, PermissionError, OSError, ValueError)
 
 
 class HostGroup:
     """A gloo group of all ranks. Its messages never queue behind the device's work, and never wait for it.
 
-    Making one is a collective call. Without a process group, or on one rank, it sends nothing. Nor does it among
-    the imagined ranks of torch's fake process group, which all say what this one does.
+    Making one is a collective call. Without a process group it sends nothing, nor among the ranks of torch's fake
+    process group, which all say what this one does. A single rank makes no group, unless ``even_alone`` is set.
     """
 
-    def __init__(self, timeout: timedelta | None = None) -> None:
-        self.size = dist.get_world_size() if dist.is_initialized() else 1
-        alone = self.size == 1 or dist.get_backend() == "fake"
-        self.group = None if alone else dist.new_group(backend="gloo", timeout=timeout)
+    def __init__(self, timeout: timedelta | None = None, even_alone: bool = False) -> None:
+        self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        sends = even_alone or (self.size > 1 and dist.get_backend() != "fake")
+        self.group = dist.new_group(backend="gloo", timeout=timeout) if sends else None
 
     def exchange(self, values: Sequence[float]) -> list[list[float]]:
         """Every rank's values, by rank. All ranks pass equally many; integers are exact up to 2**53."""
@@ -44,6 +48,61 @@ class HostGroup:
         if self.group is not None:
             dist.all_reduce(merged, dist.ReduceOp.MAX, group=self.group)
         return merged.bool().tolist()
+
+    @contextmanager
+    def fail_together(self, explain: Callable[[Exception], Exception] = lambda error: error) -> Iterator[None]:
+        """If the block raises on any rank, all raise the same error: what ``explain`` makes of the lowest rank's."""
+        cause = failure = None
+        try:
+            yield
+        except Exception as error:
+            cause, explained = error, explain(error)
+            failure = _portable_type(explained), str(explained)
+        if self.any([failure is not None])[0]:
+            failures = {rank: failure for rank, failure in enumerate(self.gather(failure)) if failure}
+            kind, message = failures[min(failures)]
+            where = "" if len(failures) == self.size else f" (on {name_ranks(list(failures))})"
+            raise kind(message + where) from cause
+
+    def each(self, work: Callable[[], T]) -> list[T]:
+        """Every rank's result of ``work``, by rank. The ranks fail together."""
+        with self.fail_together():
+            result = work()
+        return self.gather(result)
+
+    def first(self, work: Callable[[], T]) -> T:
+        """As ``each``, for what rank 0 does alone."""
+        return self.each(lambda: work() if self.rank == 0 else None)[0]  # type: ignore[return-value]
+
+
+def checkpoint_hosts(name: str, timeout: timedelta | None = None) -> HostGroup:
+    """The host group of that name, which one thread uses at a time. A later Trainer gets the same one.
+
+    It is not the mesh's, where a save on only some ranks would be mistaken for a sync check. It has a gloo group on a
+    single rank too, since ``torch.distributed.checkpoint`` would otherwise use the default group, beside training.
+    """
+    return _checkpoint_hosts(name, timeout, dist.group.WORLD)
+
+
+@cache
+def _checkpoint_hosts(_name: str, timeout: timedelta | None, _world: object) -> HostGroup:
+    return HostGroup(timeout, even_alone=True)
+
+
+def _portable_type(error: Exception) -> type[Exception]:
+    """The nearest type that another rank can build from a message alone, as it can all of this package's."""
+    for kind in type(error).__mro__:
+        if kind in _PORTABLE_ERRORS or kind.__module__.startswith("lightning_safety."):
+            return kind
+    return RuntimeError
+
+
+def ranks_by(values: Iterable[T]) -> dict[T, list[int]]:
+    """The ranks that have each value, given every rank's."""
+    ranks = defaultdict(list)
+    for rank, value in enumerate(values):
+        ranks[value].append(rank)
+    return ranks
 
 
 def name_ranks(ranks: Sequence[int]) -> str:

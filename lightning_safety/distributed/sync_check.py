@@ -2,12 +2,11 @@
 
 A collective that only some ranks enter hangs, or adds up unrelated numbers. So before each batch, and wherever else
 they could part ways, all ranks say where they are. Every message has the same size, so that two ranks in different
-places still understand each other, and can raise an error that names them.
+phases still understand each other, and can raise an error that names them.
 """
 
 import zlib
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import fields, is_dataclass
 from enum import IntEnum
 from typing import NamedTuple
@@ -15,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from lightning_safety.distributed.host_group import name_ranks
+from lightning_safety.distributed.host_group import name_ranks, ranks_by
 from lightning_safety.distributed.mesh import Mesh
 
 
@@ -60,25 +59,25 @@ class Message(NamedTuple):
 
 
 class RanksOutOfStep(RuntimeError):
-    """Raised on every rank, in phase of a hang or a silent drift."""
+    """Raised on every rank, instead of a hang or a silent drift."""
 
 
 def sync_check(mesh: Mesh, message: Message, when: str = "") -> list[Message]:
-    """Every rank's message, provided that they fit together. ``when`` places an error in time."""
+    """Every rank's message, provided that they fit together. ``when`` tells an error's reader the step."""
     messages = [Message(*map(int, values)) for values in mesh.hosts.exchange(message)]
-    if len(phases := _ranks_by(message.phase for message in messages)) > 1:
+    if len(phases := ranks_by(message.phase for message in messages)) > 1:
         found = " and ".join(f"{name_ranks(ranks)} at {Phase(phase)}" for phase, ranks in phases.items())
         raise RanksOutOfStep(
             f"The ranks are out of step{when}: {found}. The weights are sharded, so every rank must run the same "
             "loops, step the same optimizers and schedulers, and make every call of the model outside a step."
         )
-    if len(ended := _ranks_by(message.out_of_batches for message in messages)) > 1:
+    if len(ended := ranks_by(message.out_of_batches for message in messages)) > 1:
         raise RanksOutOfStep(
             f"The ranks are out of step{when}: {name_ranks(ended[True])} ran out of {Phase(message.phase)} batches "
             f"before {name_ranks(ended[False])}. Give every rank the same number of batches, or end the loop in time "
             "with the Trainer's limit_train_batches, limit_val_batches or limit_test_batches."
         )
-    if len(skipping := _ranks_by(message.skipping for message in messages)) > 1:
+    if len(skipping := ranks_by(message.skipping for message in messages)) > 1:
         raise RanksOutOfStep(
             f"The ranks are out of step{when}: {name_ranks(skipping[True])} got None for a batch, which skips the "
             f"step, but {name_ranks(skipping[False])} did not. Yield a batch whose labels are all -100 instead."
@@ -119,10 +118,3 @@ def checksum(batch: object, total: int = 0) -> int:
 def as_bytes(contiguous: torch.Tensor) -> torch.Tensor:
     """A flat view. ``flatten`` would not do: a single element counts as contiguous whatever its stride."""
     return contiguous.as_strided((contiguous.numel(),), (1,)).view(torch.uint8)
-
-
-def _ranks_by(values: Iterable[int]) -> dict[int, list[int]]:
-    ranks = defaultdict(list)
-    for rank, value in enumerate(values):
-        ranks[value].append(rank)
-    return ranks

@@ -5,13 +5,12 @@ Every function here is collective, and ends the same way on all ranks.
 
 import traceback
 import warnings
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Hashable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from lightning_safety.compat.torch.graph import leaves
@@ -50,7 +49,7 @@ def prove(model: Any, styles: Styles, mesh: Mesh, options: Options) -> set[nn.Mo
     options = replace(options, fused_loss=options.fused_loss and model.get_output_embeddings() is not None)
     with seeded(0, mesh.device), torch.inference_mode(False), full_float32(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        with _on_every_rank(Unproved, mesh):
+        with mesh.hosts.fail_together(_unproved):
             guide = build_guide(model, options.tensor_parallel_size)
         try:
             return _compare(model, guide, original, mesh, options, seed=1)
@@ -62,7 +61,7 @@ def _compare(
     model: Any, guide: nn.Module, original: Original, mesh: Mesh, options: Options, seed: int
 ) -> set[nn.Module]:
     sequence, styles = SequenceSplit.of(mesh, options), original.styles
-    with _on_every_rank(Unproved, mesh):
+    with mesh.hosts.fail_together(_unproved):
         plain, twin = (Twin(model, guide, mesh.device, seed) for _ in range(2))
         given = batches(plain.model, sequence.size, mesh.device)
         whole = _run_whole(plain.model, given)
@@ -75,15 +74,15 @@ def _compare(
     if not mesh.hosts.any([twin.patched or key not in _proved])[0]:
         return covered
 
-    with _on_every_rank(Unproved, mesh):  # the twin's sizes may not suit the mesh, though the model's do
+    with mesh.hosts.fail_together(_unproved):  # the twin's sizes may not suit the mesh, though the model's do
         twin_styles = {part: style for module, style in styles.items() if (part := twin.of(module)) is not None}
         session = parallelize(twin.model, mesh, options, Original(twin_styles, original.dtype))
-    with _on_every_rank(Inexact, mesh, twin.model):
+    with mesh.hosts.fail_together(partial(_inexact, twin.model)):
         split = _run_split(twin.model, given, session)
-    if difference := _agreed(next(differences(whole, split), None), mesh):
-        with _on_every_rank(Unproved, mesh):
+    if difference := min(filter(None, mesh.hosts.gather(next(differences(whole, split), None))), default=None):
+        with mesh.hosts.fail_together(_unproved):
             _check_steady(Twin(model, guide, mesh.device, seed).model, given, whole)
-        stray = _agreed(first_stray(whole, split, sequence, mesh), mesh)
+        stray = min(filter(None, mesh.hosts.gather(first_stray(whole, split, sequence, mesh))), default=None)
         what, error = difference if stray is None else (f"the output of {stray[1]}", stray[2])
         raise Inexact(f"{what} is the first to differ from the unsplit twin's, by {error:.1%}")
     _proved.add(key)
@@ -129,31 +128,18 @@ def _run_split(model: nn.Module, given: list[Batch], session: Session) -> Pass:
     return split
 
 
-@contextmanager
-def _on_every_rank(verdict: type[Exception], mesh: Mesh, twin: nn.Module | None = None) -> Iterator[None]:
-    """Turn any rank's exception into the same verdict on all of them."""
-    failure, cause = None, None
-    try:
-        yield
-    except Unfusable:  # no fault of the layout
-        raise
-    except Exception as error:  # the model's code may raise anything
-        cause, reason = error, " ".join(str(error).split())[:300].rstrip(".")
-        failure = reason if type(error) is ValueError else f"{type(error).__name__}: {reason}"
-        if twin is not None:
-            failure = f"{_culprit(error, twin)} fails ({failure})"
-    if failure := _agreed(failure, mesh):
-        raise verdict(failure) from cause
+def _unproved(error: Exception) -> Exception:
+    return error if isinstance(error, Unfusable) else Unproved(_reason(error))
 
 
-def _agreed(finding: Any, mesh: Mesh) -> Any:
-    """The least of the ranks' findings, or None if none has one."""
-    if not mesh.hosts.any([finding is not None])[0]:
-        return None
-    findings = [finding] * mesh.hosts.size
-    if mesh.hosts.group is not None:
-        dist.all_gather_object(findings, finding, group=mesh.hosts.group)
-    return min(found for found in findings if found is not None)
+def _inexact(twin: nn.Module, error: Exception) -> Exception:
+    """``Unfusable`` is no fault of the layout."""
+    return error if isinstance(error, Unfusable) else Inexact(f"{_culprit(error, twin)} fails ({_reason(error)})")
+
+
+def _reason(error: Exception) -> str:
+    reason = " ".join(str(error).split())[:300].rstrip(".")
+    return reason if type(error) is ValueError else f"{type(error).__name__}: {reason}"
 
 
 def _culprit(error: Exception, twin: nn.Module) -> str:

@@ -29,7 +29,6 @@ from lightning_safety.checkpoint.storage import folder
 from lightning_safety.checkpoint.storage.latest import newest, require_same_checkpoint
 from lightning_safety.checkpoint.storage.trial import try_folder
 from lightning_safety.checkpoint.stray_pickles import warn_when_pickled
-from lightning_safety.checkpoint.team import Team
 from lightning_safety.compat.lightning.checkpoints import (
     before_restore,
     carry_on_from,
@@ -37,6 +36,7 @@ from lightning_safety.compat.lightning.checkpoints import (
     model_checkpoints,
     route_through,
 )
+from lightning_safety.distributed.host_group import checkpoint_hosts
 from lightning_safety.strategies.ranks import MeshStrategy
 from lightning_safety.strategies.resume import Bookmark, Position
 
@@ -66,8 +66,10 @@ class CheckpointingStrategy(MeshStrategy):
     @override
     def setup_environment(self) -> None:
         super().setup_environment()
-        self._team = Team("checkpoint", self._timeout)
-        self._saver = Saver(self._team, Team("background", self._timeout) if self._async_checkpoint else self._team)
+        self._hosts = checkpoint_hosts("checkpoint", self._timeout)
+        self._saver = Saver(
+            self._hosts, checkpoint_hosts("background", self._timeout) if self._async_checkpoint else self._hosts
+        )
         if (trainer := self._module.trainer).state.fn == TrainerFn.FITTING:
             self._bookmark = Bookmark(trainer, self._topology.data_size)
         before_restore(trainer, self._agree_on_checkpoint)
@@ -85,7 +87,7 @@ class CheckpointingStrategy(MeshStrategy):
         """Goes around the sharding: the weights of ``from_pretrained`` are read once each rank knows its part."""
         reads = set_aside(module)
         yield
-        self._team.each(lambda: stream_in(module, reads, CPU if self._options.cpu_offload else self.root_device))
+        self._hosts.each(lambda: stream_in(module, reads, CPU if self._options.cpu_offload else self.root_device))
         warn_when_pickled(module)
 
     # Saving
@@ -116,14 +118,14 @@ class CheckpointingStrategy(MeshStrategy):
                 f"fsdp2_safe  checkpoints leave out hyperparameters that are modules or do not pickle: {some(left_out)}"
             )
         contents = Contents({}, {}, checkpoint.get("global_step", 0), resumable, self._topology.model_parallel_size)
-        rank, of_rank_zero = self.global_rank, self._team.first(lambda: digests(checkpoint))
+        rank, of_rank_zero = self.global_rank, self._hosts.first(lambda: digests(checkpoint))
 
         def collect() -> None:
             contents.tensors, contents.files[rank_file(rank)] = take_apart(checkpoint, rank, of_rank_zero)
             if self.is_global_zero:
                 contents.files[MODELS] = json.dumps(self._describe_models()).encode()
 
-        self._team.each(collect)
+        self._hosts.each(collect)
         is_stopping = self._module.trainer.should_stop or self.precision_plugin.saves_in_foreground
         goes_on = self._is_training and not (is_stopping or is_for_requeue(path))
         self._saver.save(path, contents, background=self._async_checkpoint and goes_on)
@@ -148,10 +150,10 @@ class CheckpointingStrategy(MeshStrategy):
                 findings += finite.non_finite_rates(optimizers)
             return [some(findings)] if findings else []
 
-        if not (found := [summary for of_rank in self._team.each(look) for summary in of_rank]):
+        if not (found := [summary for of_rank in self._hosts.each(look) for summary in of_rank]):
             return True
         self._saver.wait()
-        if self._is_training or self._team.first(lambda: os.path.lexists(path)):
+        if self._is_training or self._hosts.first(lambda: os.path.lexists(path)):
             raise finite.NonFiniteError(
                 f"The checkpoint {path} was not saved, because at step {trainer.global_step} {found[0]}. Earlier "
                 'checkpoints are intact. Check the learning rate and the loss, and resume with ckpt_path="last".'
@@ -164,7 +166,7 @@ class CheckpointingStrategy(MeshStrategy):
         for keeper in model_checkpoints(trainer):
             if keeper.dirpath and (keeper.save_top_k or keeper.save_last) and not trainer.fast_dev_run:  # type: ignore[attr-defined]
                 links = keeper.save_last == "link" and keeper.save_top_k != 0
-                try_folder(self._checkpoint_path(keeper.dirpath), self._team, links)
+                try_folder(self._checkpoint_path(keeper.dirpath), self._hosts, links)
 
     @override
     def remove_checkpoint(self, filepath: PathLike) -> None:
@@ -203,7 +205,7 @@ class CheckpointingStrategy(MeshStrategy):
         return self._checkpoint_path(filepath) == self._found_as_last
 
     def _agree_on_checkpoint(self, filepath: PathLike | None) -> None:
-        require_same_checkpoint(self._checkpoint_path(filepath) if filepath else None, self._team)
+        require_same_checkpoint(self._checkpoint_path(filepath) if filepath else None, self._hosts)
 
     @property
     @override
@@ -216,14 +218,14 @@ class CheckpointingStrategy(MeshStrategy):
         module, path = self._module, self._checkpoint_path(checkpoint_path)
         is_fitting = module.trainer.state.fn == TrainerFn.FITTING
         self._saver.wait()
-        if self._team.first(path.is_file):
-            return read_single_file(path, self._team)
+        if self._hosts.first(path.is_file):
+            return read_single_file(path, self._hosts)
         # on_load_checkpoint may yet rename or add weights. Then the names are compared after it.
         strict = module.strict_loading and not is_overridden("on_load_checkpoint", module)
         leave_out = () if is_fitting else (OPTIMIZERS,)
-        checkpoint = read_checkpoint(path, module.state_dict(), self._team, self._topology, strict, leave_out)
+        checkpoint = read_checkpoint(path, module.state_dict(), self._hosts, self._topology, strict, leave_out)
         if is_fitting:
-            self._team.first(lambda: folder.sweep(path.parent))
+            self._hosts.first(lambda: folder.sweep(path.parent))
         self._loaded_from = path
         return checkpoint
 

@@ -77,10 +77,10 @@ def train_on_while_saving(root):
     """The writing of step 2 is held back until step 3 is done."""
     gate, write, buffers, states = threading.Event(), save.write_shards, set(), {}
 
-    def held_back(data, tensors, team):
+    def held_back(data, tensors, hosts):
         assert gate.wait(60), "training waited for the save"
         buffers.add(tuple(shards.local(tensor).data_ptr() for tensor in tensors.values()))
-        return write(data, tensors, team)
+        return write(data, tensors, hosts)
 
     class Look(Callback):
         def on_train_batch_end(self, trainer, *_):

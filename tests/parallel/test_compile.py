@@ -171,11 +171,12 @@ def without_compiler():
 @pytest.mark.skipif(ranks.ON_GPU, reason="a GPU needs no C++ compiler")
 def test_a_missing_compiler_on_one_rank_is_refused_on_all():
     first, second = ranks.launch(2, fit_with, {})
-    assert first.error.startswith("ValueError: compile=True cannot work on rank 1: see the error there")
-    assert second.error.startswith("ValueError: compile=True cannot work on rank 1")
+    assert first.error.startswith("ValueError: compile=True cannot work: ")
+    assert second.error == first.error
+    assert "(on rank 1)" in first.error
     assert "/no/such/compiler" in second.error
 
 
 def test_a_compiler_that_is_switched_off_is_refused():
     (outcome,) = ranks.launch(1, fit_with, {"disable": True})
-    assert "ValueError: compile=True cannot work on rank 0: torch.compile runs its function uncompiled" in outcome.error
+    assert "ValueError: compile=True cannot work: torch.compile runs its function uncompiled" in outcome.error

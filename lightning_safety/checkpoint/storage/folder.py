@@ -39,6 +39,12 @@ class Draft:
             shutil.rmtree(self.folder, ignore_errors=True)
             raise
 
+    def __enter__(self) -> "Draft":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
     def publish(self, manifest: Manifest) -> None:
         """Make the files in ``data`` the checkpoint at ``target``, in place of any that is there."""
         write_file(self.entry / MANIFEST, manifest.to_json().encode())
@@ -71,20 +77,14 @@ class Draft:
 
 def remove(path: Path) -> None:
     if os.path.lexists(path):
-        draft = Draft(path)
-        try:
+        with Draft(path) as draft:
             path.rename(draft.entry)
-        finally:
-            draft.close()
 
 
 def link(path: Path, to: Path) -> None:
-    draft = Draft(path)
-    try:
+    with Draft(path) as draft:
         draft.entry.symlink_to(os.path.relpath(to, path.parent))
         draft.swap_in()
-    finally:
-        draft.close()
 
 
 def is_linked(path: Path) -> bool:
@@ -125,9 +125,9 @@ def _clear(draft: Path) -> None:
         if os.path.lexists(draft / REPLACED) and not os.path.lexists(target):  # between the two renames of swap_in
             (draft / REPLACED).rename(target)
         # In this order: data whose draft is gone can no longer become current, so the manifest's word is then final.
-        settled = [data for data in target.glob(DATA_PATTERN) if _drafts_of(data, draft.parent) <= {draft}]
+        without_draft = [data for data in target.glob(DATA_PATTERN) if _drafts_of(data, draft.parent) <= {draft}]
         current = Manifest.of(target).data
-        for data in settled:
+        for data in without_draft:
             if data.name != current:
                 shutil.rmtree(data)
     shutil.rmtree(draft, ignore_errors=True)

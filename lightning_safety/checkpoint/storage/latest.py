@@ -8,8 +8,7 @@ from pathlib import Path
 from lightning_safety.checkpoint.contents import OPTIMIZERS, rank_file
 from lightning_safety.checkpoint.load import read_entries
 from lightning_safety.checkpoint.storage.manifest import DATA_PATTERN, MANIFEST, Manifest
-from lightning_safety.checkpoint.team import Team
-from lightning_safety.distributed.host_group import name_ranks
+from lightning_safety.distributed.host_group import HostGroup, name_ranks, ranks_by
 
 
 def newest(folders: Iterable[Path]) -> tuple[Path | None, list[str]]:
@@ -34,17 +33,15 @@ def newest(folders: Iterable[Path]) -> tuple[Path | None, list[str]]:
     return best, list(damaged.values())
 
 
-def require_same_checkpoint(path: Path | None, team: Team) -> None:
+def require_same_checkpoint(path: Path | None, hosts: HostGroup) -> None:
     """Each rank has looked for the checkpoint by itself. One that found none would start afresh, and all would hang."""
-    ranks: dict[str | None, list[int]] = {}
-    found = team.gather((path, _identity(path)))
-    for rank, (_, identity) in enumerate(found):
-        ranks.setdefault(identity, []).append(rank)
+    paths, identities = zip(*hosts.gather((path, _identity(path))), strict=True)
+    ranks = ranks_by(identities)
     if len(ranks) == 1:
         return
     findings = []
     for identity, group in ranks.items():
-        its_path = found[group[0]][0]
+        its_path = paths[group[0]]
         what = "no checkpoint" if its_path is None else f"{its_path} ({identity or 'not there'})"
         findings.append(f"{name_ranks(group[:4])}{' and others' * (len(group) > 4)} found {what}")
     raise ValueError(

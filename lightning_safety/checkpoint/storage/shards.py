@@ -11,8 +11,8 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.tensor import DTensor
 
 from lightning_safety.checkpoint.storage.pickles import DataUnpickler
-from lightning_safety.checkpoint.team import Team
 from lightning_safety.compat.torch.checkpoint import file_of, local_region, part_of_plan
+from lightning_safety.distributed.host_group import HostGroup
 
 T = TypeVar("T")
 INDEX = ".metadata"
@@ -46,17 +46,17 @@ def pack(sized: Iterable[tuple[T, int]], limit: int) -> Iterator[list[T]]:
         yield run
 
 
-def write_shards(folder: Path, tensors: Mapping[str, torch.Tensor], team: Team) -> set[str]:
+def write_shards(folder: Path, tensors: Mapping[str, torch.Tensor], hosts: HostGroup) -> set[str]:
     """Write each rank's shards, and rank 0's copy of what is not sharded. Returns the names of this rank's files."""
     # Copying ahead would run on the device's streams, and beside the training step in a background save.
     writer = _Writer(folder, per_thread_copy_ahead=0)
     planner = dcp.DefaultSavePlanner(flatten_state_dict=False, dedup_save_to_lowest_rank=True)
     try:
-        dcp.save(dict(tensors), storage_writer=writer, planner=planner, process_group=team.group)
+        dcp.save(dict(tensors), storage_writer=writer, planner=planner, process_group=hosts.group)
     except dcp.CheckpointException as failure:  # which every rank gets, with the traceback of every rank
         rank, (error, _) = min(failure.failures.items())
         raise (OSError if isinstance(error, OSError) else RuntimeError)(f"{error} (on rank {rank})") from None
-    return writer.files | ({INDEX} if team.rank == 0 else set())
+    return writer.files | ({INDEX} if hosts.rank == 0 else set())
 
 
 class _Writer(dcp.FileSystemWriter):

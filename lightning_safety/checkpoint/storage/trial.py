@@ -5,26 +5,22 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from lightning_safety.checkpoint.storage import folder
-from lightning_safety.checkpoint.team import Team
+from lightning_safety.distributed.host_group import HostGroup
 
 
 class UnusableFolderError(OSError, ValueError):
     """The file system's failure, and a refusal of the run's settings."""
 
 
-def try_folder(parent: Path, team: Team, links: bool) -> None:
+def try_folder(parent: Path, hosts: HostGroup, links: bool) -> None:
     """Do on all ranks what a save does, with a few bytes, and leave nothing behind."""
-
-    def write() -> None:
-        with _needing("Use a folder that all nodes share and can write to"):
-            folder.require_visible(room)
-            folder.write_file(room / str(team.rank), b"trial")
-
     try:
         with ExitStack() as cleanup:
-            room = team.first(lambda: cleanup.enter_context(trial_room(parent, links)))
-            team.each(write)
-            team.first(cleanup.close)
+            room = hosts.first(lambda: cleanup.enter_context(trial_room(parent, links)))
+            with hosts.fail_together(), _needing("Use a folder that all nodes share and can write to"):
+                folder.require_visible(room)
+                folder.write_file(room / str(hosts.rank), b"trial")
+            hosts.first(cleanup.close)
     except OSError as error:
         raise UnusableFolderError(f"The folder {parent} cannot take checkpoints: {error}") from None
 
@@ -36,8 +32,7 @@ def trial_room(parent: Path, links: bool = False) -> Iterator[Path]:
         with _needing("Use a folder that is writable and has room"):
             for new in reversed([path for path in (parent, *parent.parents) if not path.exists()]):
                 cleanup.callback(_remove_if_empty, new)
-            draft = folder.Draft(parent / "trial")
-            cleanup.callback(draft.close)
+            draft = cleanup.enter_context(folder.Draft(parent / "trial"))
             draft.data.mkdir(parents=True)
             for name in ("old", "new"):
                 folder.write_file(draft.data / name, b"trial")

@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from lightning_safety.compat.torch.compile import GRAPH_BREAKS, block_settings
-from lightning_safety.distributed.host_group import name_ranks
 from lightning_safety.distributed.mesh import Mesh
 from lightning_safety.parallel.options import Options
 from lightning_safety.parallel.plan.structure import Stack
@@ -34,17 +33,18 @@ _copies: list[CodeType] = []  # kept for good: the compiler trips over code that
 
 def check_compiler(mesh: Mesh) -> None:
     """Compile a trifle, and refuse on every rank if any cannot."""
-    cause = None
-    try:
-        if not _compiled(_is_compiled, fullgraph=False)(torch.zeros(2, device=mesh.device)).all():
-            cause = "torch.compile runs its function uncompiled, as under TORCH_COMPILE_DISABLE or suppress_errors"
-    except Exception as error:  # each missing tool fails in its own way
-        cause = _gist(error)
-    if failed := [rank for rank, (fails,) in enumerate(mesh.hosts.exchange([cause is not None])) if fails]:
-        raise ValueError(
-            f"compile=True cannot work on {name_ranks(failed)}: {cause or 'see the error there'}. torch.compile needs "
-            "a C++ compiler, which CXX can name, and on a GPU Triton and a C compiler. Or train without compile."
+
+    def refusal(error: Exception) -> ValueError:  # each missing tool fails in its own way
+        return ValueError(
+            f"compile=True cannot work: {_gist(error)}. torch.compile needs a C++ compiler, which CXX can name, and "
+            "on a GPU Triton and a C compiler. Or train without compile."
         )
+
+    with mesh.hosts.fail_together(refusal):
+        if not _compiled(_is_compiled, fullgraph=False)(torch.zeros(2, device=mesh.device)).all():
+            raise ValueError(
+                "torch.compile runs its function uncompiled, as under TORCH_COMPILE_DISABLE or suppress_errors"
+            )
 
 
 class Compiler:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from lightning_safety.compat.torch.memory import imagined_ranks
-from lightning_safety.compat.transformers.attention import implementation
+from lightning_safety.compat.transformers.config import attention_of
 from lightning_safety.parallel.attention_guard import largest_safe_batch
 from lightning_safety.preflight.memory.allocation_trace import FOREVER, Allocation, TooManySteps, at_peak
 from lightning_safety.preflight.memory.dry_run import Rehearsal, Shard, Trace
@@ -69,7 +69,7 @@ class Predictor:
         self._folds = False
         # Many short rows take as much memory as a few long ones, unless attention keeps its matrix of scores.
         attends = any("Attention" in type(module).__name__ for module in model.modules())
-        self._may_fold = not attends or implementation(model) != "eager"
+        self._may_fold = not attends or attention_of(model.config) != "eager"
 
     def __call__(self, job: Job) -> Prediction:
         """A layout that the strategy would refuse, or a step that cannot be traced, raises a ``ValueError``."""
