@@ -28,7 +28,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from lightning_safety import FSDP2SafeStrategy, from_pretrained
 from lightning_safety.checkpoint.hf.export import export
-from lightning_safety.checkpoint.storage.shards import local
+from lightning_safety.compat.torch.dtensor import local
 from tests.support import ranks
 
 MIB = 2**20
@@ -121,7 +121,7 @@ def measure_pauses(root: Path, kind: str, saves: int) -> dict:
                 trainer.save_checkpoint(root / f"{kind}.ckpt")
                 pauses.append(time.perf_counter() - start)
                 if kind == "background":
-                    trainer.strategy._saver.wait()
+                    trainer.strategy._checkpoints.saver.wait()
                 held.append(status("VmRSS"))
 
     ours = FSDP2SafeStrategy(async_checkpoint=kind == "background")

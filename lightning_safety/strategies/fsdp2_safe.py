@@ -1,16 +1,16 @@
 """The strategy."""
 
-import math
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import torch
 from lightning.fabric.plugins.collectives.torch_collective import default_pg_timeout
-from lightning.pytorch import Trainer
+from lightning.fabric.utilities.seed import reset_seed
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.plugins.precision import Precision
 from lightning.pytorch.strategies import StrategyRegistry
 from lightning.pytorch.trainer.states import TrainerFn
@@ -20,32 +20,28 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import override
 
+from lightning_safety.checkpoint.contents import WEIGHTS
+from lightning_safety.checkpoint.hf.pretrained import streaming
+from lightning_safety.checkpoint.load import set_weights
+from lightning_safety.checkpoint.optimizer import optimizer_state
+from lightning_safety.compat.lightning.checkpoints import route_through
 from lightning_safety.compat.lightning.cli import cli_optimizer_follows
-from lightning_safety.compat.lightning.trainer import avoid_inference_mode, training_loaders
+from lightning_safety.compat.lightning.trainer import LaunchingStrategy, avoid_inference_mode, connect
 from lightning_safety.compat.nemo import is_automodel, undo_peft_takeover
+from lightning_safety.distributed.mesh import build_mesh
 from lightning_safety.parallel.loss.fused import try_losses
 from lightning_safety.parallel.options import Options
-from lightning_safety.strategies.checkpointing import CheckpointingStrategy
+from lightning_safety.strategies import preparation, remedies, trainer_arguments
+from lightning_safety.strategies.checkpointing import Checkpoints, PathLike, with_ties_once
+from lightning_safety.strategies.collectives import Collectives, as_timedelta, choose_backend
 from lightning_safety.strategies.precision import ShardedPrecision
-from lightning_safety.strategies.preparation import (
-    earlier_preparation,
-    prepare,
-    trained_parameters,
-    wake_trained_models,
-)
-from lightning_safety.strategies.remedies import refuse_adafactor
 from lightning_safety.strategies.steps import Steps
 from lightning_safety.strategies.sync.checks import SyncChecks
-from lightning_safety.strategies.sync.repeated_batches import RepeatedBatches
-from lightning_safety.strategies.trainer_arguments import (
-    asks_for_background_saves,
-    check_callbacks,
-    sharded_precision,
-    sync_layers,
-)
+
+T = TypeVar("T")
 
 
-class FSDP2SafeStrategy(CheckpointingStrategy):
+class FSDP2SafeStrategy(LaunchingStrategy):
     """FSDP2 with tensor, sequence and context parallelism, for a LightningModule that stays as it is.
 
     The weight update is that of one plain process on the same global batch. A layout that cannot give it raises a
@@ -67,11 +63,11 @@ class FSDP2SafeStrategy(CheckpointingStrategy):
         verify: Prove a split layout on a small twin of the model before the first step.
         async_checkpoint: Write checkpoints in the background.
         timeout: For every collective of every process group, in seconds or as a ``timedelta``.
-        process_group_backend: By default NCCL on GPUs, and gloo on CPUs.
+        process_group_backend: By default NCCL on GPUs, and gloo on CPUs and for offloaded tensors.
     """
 
     strategy_name = "fsdp2_safe"
-    _sync_checks: SyncChecks | None = None
+    _checkpoints_class = Checkpoints
 
     def __init__(
         self,
@@ -98,7 +94,8 @@ class FSDP2SafeStrategy(CheckpointingStrategy):
                 raise ValueError(f"{name} must be True or False, not {switch!r}.")
         if loss_weighting not in ("token", "batch"):
             raise ValueError(f"loss_weighting must be 'token' or 'batch', not {loss_weighting!r}.")
-        options = Options(
+        super().__init__()
+        self._options = Options(
             tensor_parallel_size=tensor_parallel_size,
             context_parallel_size=context_parallel_size,
             replicate_size=replicate_size,
@@ -111,8 +108,18 @@ class FSDP2SafeStrategy(CheckpointingStrategy):
             wrap=None if wrap is None else (wrap,) if isinstance(wrap, type | str) else tuple(wrap),
             tensor_parallel_plan=dict(tensor_parallel_plan or {}),
         )
-        super().__init__(options, _as_timedelta(timeout), process_group_backend)
-        self._loss_weighting, self._verify, self._async_checkpoint = loss_weighting, verify, async_checkpoint
+        self._loss_weighting, self._verify = loss_weighting, verify
+        self._timeout, self._backend = as_timedelta(timeout), process_group_backend
+        self._collectives = Collectives(tensor_parallel_size * context_parallel_size)
+        self._checkpoints = self._checkpoints_class(async_checkpoint)
+        self._sync_checks: SyncChecks | None = None
+
+    @property
+    def _module(self) -> LightningModule:
+        assert self.lightning_module is not None
+        return self.lightning_module
+
+    # Setting up, in the order of Lightning's calls
 
     @property
     @override
@@ -121,20 +128,32 @@ class FSDP2SafeStrategy(CheckpointingStrategy):
 
     @precision_plugin.setter
     def precision_plugin(self, chosen: Precision | None) -> None:
-        self._sharded_precision = sharded_precision(chosen or Precision())
+        self._sharded_precision = trainer_arguments.sharded_precision(chosen or Precision())
+
+    @override
+    def tensor_init_context(self, empty_init: bool | None = None) -> AbstractContextManager[None]:  # type: ignore[override]
+        return nullcontext()  # on the host, where Lightning would build the whole model on the device
 
     @override
     def setup_environment(self) -> None:
+        assert self.cluster_environment is not None
         trainer = self._module.trainer
-        self._async_checkpoint |= asks_for_background_saves(trainer)
+        self._checkpoints.in_background |= trainer_arguments.asks_for_background_saves(trainer)
         if trainer.state.fn == TrainerFn.FITTING:
-            check_callbacks(trainer)
+            trainer_arguments.check_callbacks(trainer)
+        self.set_world_ranks()
+        trainer_arguments.check_hardware(self, self.num_nodes)
         super().setup_environment()
+        reset_seed()
+        topology = self._options.topology(self.global_rank, self.world_size)
+        backend = choose_backend(self._backend, self.root_device, self._options.cpu_offload)
+        connect(self.cluster_environment, backend, self._timeout)
+        self._mesh = build_mesh(topology, self.root_device, self._timeout)
+        self._checkpoints.start_run(trainer, topology, self._timeout)
 
     @override
-    @contextmanager
-    def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
-        yield  # on the host, where Lightning would build the whole model on the device
+    def model_sharded_context(self) -> AbstractContextManager[None]:  # type: ignore[override]
+        return streaming()
 
     @override
     def model_to_device(self) -> None:
@@ -150,41 +169,64 @@ class FSDP2SafeStrategy(CheckpointingStrategy):
             self._meet_automodel()
 
         lines = []
-        prepared = earlier_preparation(module, self._mesh, options)
+        prepared = preparation.earlier_preparation(module, self._mesh, options)
         trains_on_cpus = trainer.training and self.root_device.type == "cpu" and self.world_size > 1
-        sync_layers(module, self.layer_sync, prepared is not None, trains_on_cpus)
+        trainer_arguments.sync_layers(module, self.layer_sync, prepared is not None, trains_on_cpus)
         if prepared is None:
-            with cli_optimizer_follows(module), self._weights_to_follow(module):
-                prepared = prepare(module, self._mesh, options, self._verify)
+            shard_device = torch.device("cpu") if options.cpu_offload else self.root_device
+            with cli_optimizer_follows(module), self._checkpoints.pretrained_weights_follow(shard_device):
+                prepared = preparation.prepare(module, self._mesh, options, self._verify)
             if options.fused_loss:
                 try_losses(module, self._mesh)
             lines += prepared.session.summary + prepared.proofs
         self.announce_device(module)
-        self._session = prepared.session
-        self.precision_plugin.attach(module, prepared.session)
+        session = self._collectives.session = prepared.session
+        self.precision_plugin.attach(module, session)
         by_token = self._loss_weighting == "token"
-        self._steps = Steps(trainer, prepared.session, prepared.labels, self.precision_plugin.window, by_token)
-        self._repeated_batches = RepeatedBatches(self._mesh)
+        self._steps = Steps(trainer, session, prepared.labels, self.precision_plugin.window, by_token)
         if self._mesh.hosts.group is not None:
-            self._sync_checks = SyncChecks(trainer, self._mesh, self._wait_for_blocks)
+            self._sync_checks = SyncChecks(trainer, self._mesh, session.wait_for_blocks)
 
         if trainer.state.fn == TrainerFn.FITTING:
             self.setup_optimizers(trainer)
-            refuse_adafactor(self.optimizers)
-            lines += wake_trained_models(module, trained_parameters(module, self.optimizers))
+            remedies.refuse_adafactor(self.optimizers)
+            lines += preparation.set_train_mode(module, preparation.trained_parameters(module, self.optimizers))
         for line in lines:
             rank_zero_info(f"fsdp2_safe  {line}")
+
+    def _meet_automodel(self) -> None:
+        rank_zero_warn(
+            "Under this strategy NeMo's AutoResume does not find the checkpoints, and loss_mask does not weight the "
+            "loss. Use apply() or AutomodelStrategy from lightning_safety.integrations.nemo."
+        )
+
+    @property
+    @override
+    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        topology = self._options.topology(self.global_rank, self.world_size)
+        return {"num_replicas": topology.data_size, "rank": topology.data_rank}
+
+    # The loops and their steps
+
+    def _start_loop(self) -> None:
+        self._steps.start_loop()
+
+    on_validation_start = on_test_start = on_predict_start = _start_loop
+
+    @override
+    def on_train_start(self) -> None:
+        self._start_loop()
+        self._checkpoints.start_training()
 
     @override
     def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
         if self._steps.new_epoch():  # only now have the hooks at its start made their metrics
-            self._count_metrics_once()
-        trainer = self._module.trainer
-        checksum = self._repeated_batches.checksum(batch) if trainer.training else None
-        batch = self._steps.receive(batch, partial(super().batch_to_device, batch, device, dataloader_idx))
-        if checksum is not None:
-            self._repeated_batches.compare(checksum, training_loaders(trainer))
-        return batch
+            self._collectives.count_metrics_once(self._module)
+        return self._steps.receive(batch, partial(super().batch_to_device, batch, device, dataloader_idx))
+
+    @override
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        self._checkpoints.raise_failed_save()
 
     @override
     def training_step(self, *args: Any, **kwargs: Any) -> STEP_OUTPUT:
@@ -204,23 +246,13 @@ class FSDP2SafeStrategy(CheckpointingStrategy):
 
     @override
     def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
-        return super().backward(self._steps.weigh(closure_loss), optimizer, *args, **kwargs)
-
-    def _meet_automodel(self) -> None:
-        rank_zero_warn(
-            "Under this strategy NeMo's AutoResume does not find the checkpoints, and loss_mask does not weight the "
-            "loss. Use apply() or AutomodelStrategy from lightning_safety.integrations.nemo."
-        )
-
-    def _start_loop(self) -> None:
-        self._steps.start_loop()
-
-    on_validation_start = on_test_start = on_predict_start = _start_loop
+        loss = self._steps.weigh(closure_loss)
+        with remedies.if_shards_fail(remedies.NORMS):  # in the hooks before and after
+            return super().backward(loss, optimizer, *args, **kwargs)
 
     @override
-    def on_train_start(self) -> None:
-        self._start_loop()
-        super().on_train_start()
+    def on_train_end(self) -> None:
+        self._checkpoints.end_training()
 
     @override
     def teardown(self) -> None:
@@ -229,21 +261,72 @@ class FSDP2SafeStrategy(CheckpointingStrategy):
         assert self.accelerator is not None
         if self._sync_checks is not None:
             self._sync_checks.close()
-        self._end_run()
+        self._checkpoints.end_run()
         self.cluster_environment.teardown()
         self.accelerator.teardown()
 
+    # Collectives
 
-def _as_timedelta(timeout: float | timedelta | None) -> timedelta:
-    if timeout is None:
-        return default_pg_timeout
-    is_seconds = isinstance(timeout, int | float) and not isinstance(timeout, bool) and 0 < timeout < math.inf
-    duration = timedelta(seconds=timeout) if is_seconds else timeout  # type: ignore[arg-type]
-    if not isinstance(duration, timedelta) or duration <= timedelta(0):
-        raise ValueError(f"timeout must be a positive number of seconds or a timedelta, not {timeout!r}.")
-    return duration
+    @override
+    def barrier(self, name: str | None = None) -> None:
+        self._collectives.barrier(self.root_device)
+
+    @override
+    def broadcast(self, obj: T, src: int = 0) -> T:
+        return self._collectives.broadcast(obj, src)
+
+    @override
+    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        return self._collectives.reduce(tensor, group, reduce_op) if isinstance(tensor, Tensor) else tensor
+
+    @override
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        votes = torch.tensor(int(decision), device=self.root_device)
+        return bool(self.reduce(votes, reduce_op="min" if all else "max"))
+
+    @override
+    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+        return self._collectives.all_gather(partial(super().all_gather, tensor, group, sync_grads), group)
+
+    # Checkpoints
+
+    @override
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        return with_ties_once(self._module)
+
+    @override
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        return optimizer_state(getattr(optimizer, "optimizer", optimizer), self._module)
+
+    @override
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: PathLike, storage_options: Any = None) -> None:
+        if storage_options is not None:
+            raise TypeError("fsdp2_safe takes no storage_options. Leave them out.")
+        self._checkpoints.save(checkpoint, filepath, self.precision_plugin.saves_in_foreground)
+
+    @override
+    def remove_checkpoint(self, filepath: PathLike) -> None:
+        self._checkpoints.remove(filepath)
+
+    @property
+    @override
+    def restore_checkpoint_after_setup(self) -> bool:
+        return True
+
+    @override
+    def load_checkpoint(self, checkpoint_path: PathLike, weights_only: bool | None = None) -> dict[str, Any]:
+        return self._checkpoints.load(checkpoint_path)
+
+    @override
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        set_weights(self._module, checkpoint[WEIGHTS], strict)
+
+    @override
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        self._checkpoints.resume(checkpoint, self.optimizers)
 
 
+route_through(lambda strategy: strategy._checkpoints if isinstance(strategy, FSDP2SafeStrategy) else None)
 StrategyRegistry.register(
     FSDP2SafeStrategy.strategy_name,
     FSDP2SafeStrategy,

@@ -15,7 +15,6 @@ from typing_extensions import override
 from lightning_safety.compat.lightning.trainer import before_optimizer_step
 from lightning_safety.compat.torch.autograd import was_unscaled
 from lightning_safety.compat.torch.gradients import one_mesh_per_group
-from lightning_safety.distributed.topology import Topology
 from lightning_safety.measure.gradients import GradientNorms, gradient_norms
 from lightning_safety.parallel.loss.weighting import Window, local_gradients, scale_gradients
 from lightning_safety.parallel.runtime.session import Session
@@ -24,8 +23,6 @@ from lightning_safety.strategies import remedies
 
 class ShardedPrecision(Precision):
     """Takes the place of the plugin that Lightning chose. FSDP casts the weights, so this never does."""
-
-    topology: Topology
 
     def __init__(self, chosen: Precision) -> None:
         self.precision = chosen.precision
@@ -38,7 +35,7 @@ class ShardedPrecision(Precision):
         """Begin a run."""
         self._module, self._session, self.saves_in_foreground = module, session, False
         self.options = session.options  # for crash records
-        self.topology, self.window = session.mesh.topology, Window(session.mesh)
+        self.window = Window(session.mesh)
 
     @override
     def convert_input(self, data: Any) -> Any:

@@ -56,7 +56,7 @@ def prepare(module: LightningModule, mesh: Mesh, options: Options, prove: bool) 
             getattr(module, step), "dataloader_iter", True
         ):
             raise ValueError(
-                f"{step} takes dataloader_iter, so we cannot make sure that tensor- and context-parallel peers get "
+                f"{step} takes dataloader_iter, so we cannot make sure that the ranks of a model-parallel group get "
                 "the same batch. Have it take the batch."
             )
     if options.tensor_parallel_size > 1 and any(
@@ -88,16 +88,16 @@ def trained_parameters(module: nn.Module, optimizers: Sequence[Optimizer]) -> se
     return held
 
 
-def wake_trained_models(module: nn.Module, trained: set[nn.Parameter]) -> list[str]:
+def set_train_mode(module: nn.Module, trained: set[nn.Parameter]) -> list[str]:
     """Put the models that are trained into train mode; transformers loads them in eval mode. Frozen ones stay."""
 
     def is_trained(model: nn.Module) -> bool:
         return any(parameter.requires_grad and parameter in trained for parameter in model.parameters())
 
-    asleep = [model for model in find_models(module) if not model.training and is_trained(model)]
-    for model in asleep:
+    in_eval_mode = [model for model in find_models(module) if not model.training and is_trained(model)]
+    for model in in_eval_mode:
         model.train()
         for part in model.modules():
             if is_model(part) and not is_trained(part):
                 part.eval()
-    return [f"{type(model).__name__} came in eval mode, and was put into train mode" for model in asleep]
+    return [f"{type(model).__name__} came in eval mode, and was put into train mode" for model in in_eval_mode]

@@ -8,10 +8,13 @@ from pathlib import Path
 import torch.distributed.tensor
 
 _DTENSOR = Path(torch.distributed.tensor.__file__).parent
+# What fails inside a module's call or a backward pass is not the user's own handling of shards.
+_MODEL_CODE = (torch.nn.modules.module.__file__, torch.autograd.__file__)
 
 NORMS = (
-    "A hook failed on the sharded gradients. To clip, use gradient_clip_val or self.clip_gradients; for their norms, "
-    "GradientHealthMonitor. Anything else can read a whole gradient with parameter.grad.full_tensor(), on every rank."
+    "A step or hook failed on sharded gradients or weights. To clip, use gradient_clip_val or self.clip_gradients; for "
+    "the gradients' norms, GradientHealthMonitor. Anything else can read a whole tensor with full_tensor(), as in "
+    "parameter.grad.full_tensor(), on every rank."
 )
 OPTIMIZER = (
     "The optimizer cannot step sharded weights. Use one that works element by element, such as AdamW or SGD; "
@@ -37,7 +40,9 @@ def if_shards_fail(remedy: str) -> Iterator[None]:
         frames = traceback.extract_tb(error.__traceback__)
         in_dtensor = any(Path(frame.filename).is_relative_to(_DTENSOR) for frame in frames)
         about_shards = in_dtensor or "DTensor" in str(error) or frames[-1].name == "grad_norm"
-        # Running out of memory, and a peer that is gone, pass through the same code.
+        # Running out of memory, and a rank that is gone, pass through the same code.
         if not about_shards or isinstance(error, torch.OutOfMemoryError | torch.distributed.DistError):
+            raise
+        if str(error).startswith((NORMS, OPTIMIZER)) or any(frame.filename in _MODEL_CODE for frame in frames):
             raise
         raise RuntimeError(f"{remedy} The error was: {error}") from error

@@ -1,4 +1,4 @@
-"""Keeping a run's place in its data and its random numbers, so that a resume goes on as if it had never stopped."""
+"""Keeping a run's position in its data and its random numbers, so that a resume goes on as if it had never stopped."""
 
 from collections.abc import Callable
 from copy import deepcopy
@@ -36,7 +36,7 @@ class Position:
     loaded_in: int | None = None  # the epoch in which Lightning last asked for the loaders
 
 
-class Bookmark:
+class ResumeState:
     """Follows one call of ``fit``.
 
     Gradients are not saved. So a save in the middle of an accumulation names the step boundary before it, and the
@@ -149,7 +149,7 @@ class Bookmark:
         if not self._loop.is_between_steps:
             validate_if_due()
             self._note_loader_states()
-        elif self._loop.validates_out_of_turn:  # and draws random numbers that an unbroken run would not
+        elif self._loop.validates_only_to_stop:  # and draws random numbers that an unbroken run would not
             here = self._here()
             self._boundary = replace(here, logger_step=here.logger_step + 1)
             validate_if_due()
@@ -194,7 +194,7 @@ class Bookmark:
             loader.load_state_dict(deepcopy(state))
 
     def _for_this_layout(self, position: Position) -> Position:
-        """The same place in the data, counted in this run's batches."""
+        """The same position in the data, counted in this run's batches."""
         if not self._are_loaders_stateful:
             position = replace(position, loader_states=None)
         if (position.data_ranks, position.batch_size) == (self._data_ranks, self._batch_size):

@@ -1,4 +1,4 @@
-"""What happens around each batch: the roll call, the step itself, and the weighting of its loss."""
+"""What happens around each batch: the sync check, the step itself, and the weighting of its loss."""
 
 import math
 import numbers
@@ -13,7 +13,7 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from lightning_safety.compat.lightning.trainer import out_of_batches
+from lightning_safety.compat.lightning.trainer import out_of_batches, training_loaders
 from lightning_safety.distributed.sync_check import Message, Phase, sync_check
 from lightning_safety.parallel.loss.token_mean import LabelCounter, TokenMean
 from lightning_safety.parallel.loss.weighting import Window, scale_gradients
@@ -21,6 +21,7 @@ from lightning_safety.parallel.runtime.lockstep import Tie
 from lightning_safety.parallel.runtime.session import Session
 from lightning_safety.parallel.runtime.user_autograd import UserAutograd
 from lightning_safety.strategies import remedies
+from lightning_safety.strategies.sync.repeated_batches import RepeatedBatches
 
 
 class Steps:
@@ -35,6 +36,7 @@ class Steps:
         self._epoch: tuple[Phase, int] | None = None
         self._announced: set[str] = set()
         self._autograd = UserAutograd(session, partial(self.weigh, is_the_steps=False))
+        self._repeated_batches = RepeatedBatches(session.mesh)
         self._ends_epoch = False
         self._batches = 0
 
@@ -43,25 +45,29 @@ class Steps:
         if self._trainer.predicting:
             self._serve_if_done()
         else:
-            sync_check(self._session.mesh, Message(self._place, out_of_batches(self._trainer)), self._when)
+            sync_check(self._session.mesh, Message(self._phase, out_of_batches(self._trainer)), self._when)
 
     def new_epoch(self) -> bool:
         """Whether another epoch or another loop has begun since this was last asked."""
-        last, self._epoch = self._epoch, (self._place, self._trainer.current_epoch)
+        last, self._epoch = self._epoch, (self._phase, self._trainer.current_epoch)
         return last != self._epoch
 
     def receive(self, batch: Any, transfer: Callable[[], Any]) -> Any:
-        """Hold the batch's roll call while it is still on the host, and move it with the peers' shared randomness."""
+        """Make the sync check while the batch is on the host, and move it with its model-parallel group's seed."""
         trainer = self._trainer
         last = out_of_batches(trainer) and not trainer.predicting
         if trainer.training:
             last |= trainer.fit_loop.epoch_loop.batch_progress.current.ready + 1 == trainer.num_training_batches
         self._ends_epoch = last
+        checksum = self._repeated_batches.checksum(batch) if trainer.training else None
         self._labels.begin(batch)
-        seed = self._session.agree(self._place, batch, last, self._when)
+        seed = self._session.agree(self._phase, batch, last, self._when)
         self._seed = None if seed is None else seed + self._session.mesh.topology.data_size
         with self._session.randomness(seed):
-            return transfer()
+            batch = transfer()
+        if checksum is not None:
+            self._repeated_batches.compare(checksum, training_loaders(trainer))
+        return batch
 
     def run(self, step: Callable[[], Any]) -> Any:
         automatic = self._trainer.training and self._trainer.lightning_module.automatic_optimization
@@ -69,16 +75,24 @@ class Steps:
         self._batches += self._trainer.training
         audits = self._trainer.training and self._batches.bit_count() == 1  # the 1st, 2nd, 4th, 8th...
         with self._session.step(self._seed, automatic, audits), self._autograd.supported():
-            output = step()
+            with remedies.if_shards_fail(remedies.NORMS):
+                output = step()
             if output is None:
                 self._session.rest()
         if automatic and isinstance(output, Mapping) and "loss_weight" in output:
-            self._given_weight = _checked_weight(output["loss_weight"])
+            self.give_weight(output["loss_weight"])
         loss = output.get("loss") if isinstance(output, Mapping) else output
         self._returned = loss if automatic and isinstance(loss, Tensor) else None  # before Lightning divides it
         if self._trainer.predicting:
             self._serve_if_done()
         return output
+
+    def give_weight(self, given: Any) -> None:
+        """Take the ``loss_weight`` of the step that has just run."""
+        weight = torch.as_tensor(given).detach().float() if isinstance(given, Tensor | numbers.Real) else None
+        if weight is None or weight.numel() != 1 or not 0 <= weight.item() < math.inf:
+            raise ValueError(f"training_step returned loss_weight={given!r}. It must be one count, from 0 up.")
+        self._given_weight = weight.reshape(())
 
     def weigh(self, loss: Tensor, is_the_steps: bool = True) -> Tensor:
         """End the forward pass, and give its loss the share that it has in the whole batch."""
@@ -132,7 +146,7 @@ class Steps:
             self._session.serve(Phase.PREDICTION)
 
     @property
-    def _place(self) -> Phase:
+    def _phase(self) -> Phase:
         trainer = self._trainer
         if trainer.training or trainer.predicting:
             return Phase.TRAINING if trainer.training else Phase.PREDICTION
@@ -141,10 +155,3 @@ class Steps:
     @property
     def _when(self) -> str:
         return f" at step {self._trainer.global_step}"
-
-
-def _checked_weight(given: Any) -> Tensor:
-    weight = torch.as_tensor(given).detach().float() if isinstance(given, Tensor | numbers.Real) else None
-    if weight is None or weight.numel() != 1 or not 0 <= weight.item() < math.inf:
-        raise ValueError(f"training_step returned loss_weight={given!r}. It must be one count, from 0 up.")
-    return weight.reshape(())

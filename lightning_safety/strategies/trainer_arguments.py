@@ -60,7 +60,8 @@ def check_callbacks(trainer: Trainer) -> None:
             if isinstance(callback, stock) and "setup" not in _overridden(callback, stock):
                 raise ValueError(
                     f"{type(callback).__name__} needs whole weights, and each rank has only shards. Average or prune "
-                    "the exported checkpoints, or keep your own average of p.detach().clone() for each parameter."
+                    "the exported checkpoints, or keep your own average of p.detach().clone() for each parameter. "
+                    "Make those clones after sharding, as in on_fit_start."
                 )
 
 

@@ -50,9 +50,9 @@ class History(Callback):
 
 def fit(folder, save_last, background, steps, *callbacks):
     seed_everything(0)
-    keeper = ModelCheckpoint(folder, "{step}", every_n_train_steps=1, save_last=save_last)
-    layout = {"async_checkpoint": background, "timeout": 20 if ranks.ON_GPU else None}  # NCCL may miss a peer's death
-    trainer = training.trainer(*callbacks, keeper, layout=layout, max_steps=steps)
+    checkpointer = ModelCheckpoint(folder, "{step}", every_n_train_steps=1, save_last=save_last)
+    layout = {"async_checkpoint": background, "timeout": 20 if ranks.ON_GPU else None}  # NCCL may miss a rank's death
+    trainer = training.trainer(*callbacks, checkpointer, layout=layout, max_steps=steps)
     trainer.fit(Small(), DataLoader(torch.randn(16, 4), shuffle=True), ckpt_path="last")
 
 
@@ -72,7 +72,7 @@ def fit_until_killed(folder, save_last, background, step, victim, fatal):
     class Arm(Callback):
         def on_train_batch_end(self, trainer, *_):
             if trainer.global_step == step:
-                trainer.strategy._saver.wait()
+                trainer.strategy._checkpoints.saver.wait()
                 os.fsync = lambda descriptor: sys.audit("sync") or sync(descriptor)
                 sys.addaudithook(lambda event, arguments: event in OPERATIONS and before(event, arguments))
 

@@ -31,13 +31,13 @@ def fill_the_disk(root, background):
 
     class Limit(Callback):
         def on_train_batch_end(self, trainer, *_):
-            trainer.strategy._saver.wait()
+            trainer.strategy._checkpoints.saver.wait()
             if trainer.global_step == 2 and trainer.global_rank == 1:
                 signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
                 resource.setrlimit(resource.RLIMIT_FSIZE, (120_000, resource.RLIM_INFINITY))
 
-    keeper = ModelCheckpoint(root, "{step}", every_n_train_steps=1, save_last=True)
-    trainer = training.trainer(Limit(), keeper, layout={"async_checkpoint": background}, max_steps=3)
+    checkpointer = ModelCheckpoint(root, "{step}", every_n_train_steps=1, save_last=True)
+    trainer = training.trainer(Limit(), checkpointer, layout={"async_checkpoint": background}, max_steps=3)
     trainer.fit(training.Module(), training.loader())
 
 
@@ -79,7 +79,7 @@ def train_on_while_saving(root):
 
     def held_back(data, tensors, hosts):
         assert gate.wait(60), "training waited for the save"
-        buffers.add(tuple(shards.local(tensor).data_ptr() for tensor in tensors.values()))
+        buffers.add(tuple(local(tensor).data_ptr() for tensor in tensors.values()))
         return write(data, tensors, hosts)
 
     class Look(Callback):
@@ -87,13 +87,13 @@ def train_on_while_saving(root):
             states[trainer.global_step] = training.state(trainer)
             if trainer.global_step == 3:
                 assert not list(root.glob("*.ckpt"))
-                assert keeper.file_exists(root / "step=2.ckpt", trainer), "the name could be given out twice"
+                assert checkpointer.file_exists(root / "step=2.ckpt", trainer), "the name could be given out twice"
                 trainer.strategy.barrier()
                 gate.set()
 
     save.write_shards, shards.FILE_BYTES = held_back, 30_000
-    keeper = ModelCheckpoint(root, "{step}", every_n_train_steps=2, save_last=True, save_top_k=-1)
-    training.trainer(Look(), keeper, layout=BACKGROUND, max_steps=4).fit(training.Module(), training.loader())
+    checkpointer = ModelCheckpoint(root, "{step}", every_n_train_steps=2, save_last=True, save_top_k=-1)
+    training.trainer(Look(), checkpointer, layout=BACKGROUND, max_steps=4).fit(training.Module(), training.loader())
     assert len(buffers) == 1
     for name, step in (("step=2", 2), ("step=4", 4), ("last", 4)):
         trainer = training.trainer(max_steps=step)
@@ -110,7 +110,7 @@ def change_between_two_saves(root):
     class Twice(Callback):
         def on_train_batch_end(self, trainer, module, *_):
             trainer.save_checkpoint(root / "plain.ckpt")
-            shards.local(module.model.lm_head.weight).data.fill_(7)  # as a moving average is swapped in
+            local(module.model.lm_head.weight).data.fill_(7)  # as a moving average is swapped in
             trainer.save_checkpoint(root / "changed.ckpt")
 
     training.trainer(Twice(), layout=BACKGROUND, max_steps=1).fit(training.Module(), training.loader())

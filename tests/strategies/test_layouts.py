@@ -132,7 +132,7 @@ def test_the_work_is_split_and_kernels_get_plain_contiguous_tensors_of_the_compu
     for seen, shapes, held in ranks.run(4, watch_a_block):
         assert seen == {(torch.Tensor, True, torch.bfloat16)}
         assert shapes == {16 // 4, models.SMALL["intermediate_size"] // 2}
-        assert 0.25 <= held < 0.26  # tensor-parallel peers each keep the blocks' norms
+        assert 0.25 <= held < 0.26  # tensor-parallel ranks each keep the blocks' norms
 
 
 def compare_hidden_states():

@@ -210,10 +210,10 @@ def callbacks_that_follow_a_metric():
 
     folder = [Path.cwd()]
     torch.distributed.broadcast_object_list(folder)
-    keeper = ModelCheckpoint(folder[0], filename="{score:.0f}", monitor="score")
-    callbacks = [keeper, EarlyStopping("score", patience=1)]
+    saver = ModelCheckpoint(folder[0], filename="{score:.0f}", monitor="score")
+    callbacks = [saver, EarlyStopping("score", patience=1)]
     trainer = fit(lines.module(validation_step=log), True, max_epochs=9, callbacks=callbacks, enable_checkpointing=True)
-    assert (trainer.current_epoch, Path(keeper.best_model_path).name) == (4, "score=7.ckpt")
+    assert (trainer.current_epoch, Path(saver.best_model_path).name) == (4, "score=7.ckpt")
     callbacks = [EarlyStopping("alone", patience=1)]
     assert fit(lines.module(validation_step=log), True, max_epochs=9, callbacks=callbacks).current_epoch == 3
 

@@ -77,11 +77,11 @@ def shared_folder(name):
 
 
 def saved_in_the_background():
-    keeper = ModelCheckpoint(shared_folder("async"), every_n_train_steps=1)
-    trainer = lines.trainer(plugins=plugins.AsyncCheckpointIO(), callbacks=[keeper], enable_checkpointing=True)
+    saver = ModelCheckpoint(shared_folder("async"), every_n_train_steps=1)
+    trainer = lines.trainer(plugins=plugins.AsyncCheckpointIO(), callbacks=[saver], enable_checkpointing=True)
     trainer.fit(lines.Line(), lines.own_rows())
-    assert trainer.strategy._async_checkpoint
-    assert Path(keeper.best_model_path).is_dir()
+    assert trainer.strategy._checkpoints.in_background
+    assert Path(saver.best_model_path).is_dir()
 
 
 def tuned():
@@ -101,7 +101,7 @@ def refused():
         ({"plugins": OwnStorage()}, "OwnStorage would never be called"),
         ({"plugins": plugins.AsyncCheckpointIO(OwnStorage())}, "OwnStorage would never be called"),
         ({"plugins": Wrapping()}, "Wrapping returns a new module"),
-        ({"callbacks": [StochasticWeightAveraging(0.1)]}, "StochasticWeightAveraging needs whole weights"),
+        ({"callbacks": [StochasticWeightAveraging(0.1)]}, "StochasticWeightAveraging needs whole .*on_fit_start"),
         ({"callbacks": [ModelPruning("l1_unstructured")]}, "ModelPruning needs whole weights"),
         ({"precision": "16-true"}, "precision='16-true'"),
         ({"accelerator": "cpu", "devices": 3, "num_nodes": 1}, "devices=3.* world size is 2"),

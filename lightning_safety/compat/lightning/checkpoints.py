@@ -4,10 +4,11 @@ import os
 from collections.abc import Callable
 from copy import copy
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.strategies import Strategy
 
 BOOKKEEPING = (
     "best_k_models",
@@ -19,8 +20,20 @@ BOOKKEEPING = (
 )
 
 
-def route_through(kind: Any) -> None:
-    """Under a strategy of this kind, have every ``ModelCheckpoint`` ask it. Under any other, nothing changes.
+class CheckpointStore(Protocol):
+    """What answers in place of the file system."""
+
+    def newest(self, *folders: str) -> Path | None: ...
+
+    def was_found_as_last(self, filepath: str) -> bool: ...
+
+    def is_being_saved(self, filepath: str) -> bool: ...
+
+    def link(self, filepath: str, to: str) -> None: ...
+
+
+def route_through(store_of: Callable[[Strategy], CheckpointStore | None]) -> None:
+    """Have every ``ModelCheckpoint`` ask its strategy's store. Under a strategy that has none, nothing changes.
 
     This is done to the class, since ``ckpt_path="last"`` is resolved before a strategy gets to see the callbacks.
     """
@@ -29,26 +42,25 @@ def route_through(kind: Any) -> None:
     should_remove = stock._should_remove_checkpoint
 
     def find_last(callback: Any, trainer: Any) -> set[str]:
-        if isinstance(trainer.strategy, kind):
+        if store := store_of(trainer.strategy):
             # All folders at once, since Lightning would choose among them by their times of change.
-            keepers: list[Any] = [callback, *model_checkpoints(trainer)]
-            folders = {keeper._ModelCheckpoint__resolve_ckpt_dir(trainer) for keeper in keepers}
-            if newest := trainer.strategy._newest_checkpoint(*folders):
+            callbacks: list[Any] = [callback, *model_checkpoints(trainer)]
+            if newest := store.newest(*{each._ModelCheckpoint__resolve_ckpt_dir(trainer) for each in callbacks}):
                 return {str(newest)}
         return find(callback, trainer)
 
     def link_last(trainer: Any, filepath: str, linkpath: str) -> None:
-        if isinstance(trainer.strategy, kind):
-            return trainer.strategy._link_checkpoint(linkpath, to=filepath)
+        if store := store_of(trainer.strategy):
+            return store.link(linkpath, to=filepath)
         return link(trainer, filepath, linkpath)
 
     def file_exists(callback: Any, filepath: str, trainer: Any) -> bool:
-        is_coming = isinstance(trainer.strategy, kind) and trainer.strategy._is_being_saved(filepath)
-        return is_coming or exists(callback, filepath, trainer)
+        store = store_of(trainer.strategy)
+        return (store is not None and store.is_being_saved(filepath)) or exists(callback, filepath, trainer)
 
     def should_remove_checkpoint(callback: Any, trainer: Any, previous: str, current: str) -> bool:
         """Lightning spares the checkpoint that the user resumed from. One that "last" chose would stay for good."""
-        if isinstance(trainer.strategy, kind) and trainer.strategy._was_found_as_last(previous):
+        if (store := store_of(trainer.strategy)) and store.was_found_as_last(previous):
             return previous != current and Path(callback.dirpath).absolute() in Path(previous).absolute().parents
         return should_remove(callback, trainer, previous, current)
 
@@ -60,7 +72,7 @@ def route_through(kind: Any) -> None:
             try:
                 save(callback, trainer, *args, **kwargs)
             except Exception:
-                if isinstance(trainer.strategy, kind):
+                if store_of(trainer.strategy):
                     vars(callback).update(before)
                 raise
 
@@ -76,9 +88,9 @@ def model_checkpoints(trainer: Trainer) -> list[ModelCheckpoint]:
     return [callback for callback in trainer.checkpoint_callbacks if isinstance(callback, ModelCheckpoint)]
 
 
-def last_in_folder(keeper: ModelCheckpoint) -> str:
+def last_in_folder(callback: ModelCheckpoint) -> str:
     """The latest of ``last.ckpt``, ``last-v1.ckpt`` and so on in the callback's folder, or an empty string."""
-    found = Path(keeper.dirpath or "").glob(f"{keeper.CHECKPOINT_NAME_LAST}*{keeper.FILE_EXTENSION}")
+    found = Path(callback.dirpath or "").glob(f"{callback.CHECKPOINT_NAME_LAST}*{callback.FILE_EXTENSION}")
     return str(max(found, key=lambda path: path.lstat().st_mtime, default=""))
 
 

@@ -1,4 +1,4 @@
-"""Lightning's fit loop, as far as a resume has to read and set its place.
+"""Lightning's fit loop, as far as a resume has to read and set its position.
 
 Lightning's own restart differs from version to version, and none goes on from the batch at which a run stopped. So we
 turn it off, start the epoch as a new one, and move its counters and its loader forward ourselves.
@@ -81,7 +81,7 @@ class FitLoop:
         return self._epoch._num_ready_batches_reached()
 
     @property
-    def validates_out_of_turn(self) -> bool:
+    def validates_only_to_stop(self) -> bool:
         """Whether the validation after this batch runs only because the Trainer was told to stop."""
         if not self._trainer.should_stop:
             return False

@@ -1,20 +1,22 @@
 """What a strategy needs of Lightning beyond its public hooks."""
 
+import atexit
+from datetime import timedelta
 from typing import Any
 
+import torch
+import torch.distributed as dist
+from lightning.fabric.utilities import distributed
 from lightning.fabric.utilities.device_dtype_mixin import _update_properties
-from lightning.fabric.utilities.distributed import (
-    _get_default_process_group_backend_for_device as default_backend,
-)
-from lightning.fabric.utilities.distributed import _init_dist_connection as connect
-from lightning.fabric.utilities.distributed import _sync_ddp_if_available as all_reduce
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.plugins import LayerSync, Precision
+from lightning.pytorch.plugins.environments import ClusterEnvironment
 from lightning.pytorch.strategies import ParallelStrategy
 from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher
+from lightning.pytorch.utilities import rank_zero_only
 from torch.nn.modules.batchnorm import _BatchNorm
 
-__all__ = ["all_reduce", "connect", "default_backend"]
+default_backend = distributed._get_default_process_group_backend_for_device
 
 
 class LaunchingStrategy(ParallelStrategy):
@@ -22,6 +24,18 @@ class LaunchingStrategy(ParallelStrategy):
 
     is_distributed = True  # has Lightning add its distributed sampler
     num_nodes = 1
+
+    @property
+    def root_device(self) -> torch.device:
+        assert self.parallel_devices is not None
+        return self.parallel_devices[self.local_rank]
+
+    def set_world_ranks(self) -> None:
+        if self.cluster_environment is not None:
+            devices = len(self.parallel_devices or ())
+            self.cluster_environment.set_global_rank(self.node_rank * devices + self.local_rank)
+            self.cluster_environment.set_world_size(self.num_nodes * devices)
+        rank_zero_only.rank = self.global_rank  # type: ignore[attr-defined]
 
     def _configure_launcher(self) -> None:
         assert self.cluster_environment is not None
@@ -37,6 +51,20 @@ class LaunchingStrategy(ParallelStrategy):
     def announce_device(self, module: LightningModule) -> None:
         """Set ``module.device``, as ``module.to`` would, but leave offloaded shards on the host."""
         _update_properties(module, device=self.root_device)
+
+
+def connect(environment: ClusterEnvironment, backend: str, timeout: timedelta) -> None:
+    """Make the default process group, unless there is one."""
+    if not dist.is_initialized() and ":nccl" in backend:  # Lightning does this for the plain name "nccl" alone
+        atexit.register(distributed._destroy_dist_connection)
+    distributed._init_dist_connection(environment, backend, timeout=timeout)
+
+
+def all_reduce(tensor: torch.Tensor, group: Any, op: Any) -> torch.Tensor:
+    """In place. Lightning sums for a mean only where the backend is "gloo" alone, and older gloo has no mean."""
+    if dist.is_initialized() and tensor.is_cpu and isinstance(op, str) and op.lower() in ("mean", "avg"):
+        return tensor.copy_(all_reduce(tensor, group, "sum") / dist.get_world_size(group))
+    return distributed._sync_ddp_if_available(tensor, group, op)
 
 
 def before_optimizer_step(plugin: Precision, module: LightningModule, optimizer: Any) -> None:

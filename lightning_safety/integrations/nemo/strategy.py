@@ -13,29 +13,30 @@ from lightning_safety.compat.nemo import given_arguments, is_automodel
 from lightning_safety.compat.transformers.models import IGNORE_INDEX
 from lightning_safety.integrations.nemo.lora import describe_adapter
 from lightning_safety.strategies import FSDP2SafeStrategy
-from lightning_safety.strategies.checkpointing import PathLike
-from lightning_safety.strategies.ranks import MeshStrategy
+from lightning_safety.strategies.checkpointing import Checkpoints, PathLike
 
 
-class _CountsLabels(MeshStrategy):
-    """Stands between our strategy and NeMo's module, whose step then seems to return its own ``loss_weight``."""
+class _AutomodelCheckpoints(Checkpoints):
+    @override
+    def _path(self, filepath: PathLike) -> Path:
+        """NeMo names a checkpoint ``x.ckpt``, and then looks for it at ``x``."""
+        path = super()._path(filepath)
+        return path if path.exists() else path.with_name(path.name.removesuffix(".ckpt"))
 
     @override
-    def training_step(self, batch: Any, *args: Any, **kwargs: Any) -> STEP_OUTPUT:
-        counted = batch["labels"] != IGNORE_INDEX
-        if (mask := batch.get("loss_mask")) is not None:
-            counted &= mask.view_as(counted) != 0
-        self._labels = counted.sum()
-        output = super().training_step(batch, *args, **kwargs)
-        return {"loss": output, "loss_weight": self._labels} if isinstance(output, Tensor) else output
+    def _describe_models(self) -> list[dict[str, Any]]:
+        adapter = describe_adapter(self._module)
+        return super()._describe_models() if adapter is None else [adapter]
 
 
-class AutomodelStrategy(FSDP2SafeStrategy, _CountsLabels):
+class AutomodelStrategy(FSDP2SafeStrategy):
     """``FSDP2SafeStrategy``, with the same arguments, for NeMo 2's unchanged ``HFAutoModelForCausalLM``.
 
     ``apply`` and the command line's ``fsdp2_safe(...)`` put it into a recipe. Name it yourself in a script that builds
     its own Trainer.
     """
+
+    _checkpoints_class = _AutomodelCheckpoints
 
     @override
     def connect(self, model: LightningModule) -> None:
@@ -68,6 +69,19 @@ class AutomodelStrategy(FSDP2SafeStrategy, _CountsLabels):
         super().setup(trainer)
 
     @override
+    def training_step(self, batch: Any, *args: Any, **kwargs: Any) -> STEP_OUTPUT:
+        """Weight the loss as if NeMo's step returned its own ``loss_weight``."""
+        counted = batch["labels"] != IGNORE_INDEX
+        if (mask := batch.get("loss_mask")) is not None:
+            counted &= mask.view_as(counted) != 0
+        self._labels = counted.sum()
+        output = super().training_step(batch, *args, **kwargs)
+        if not isinstance(output, Tensor):
+            return output
+        self._steps.give_weight(self._labels)
+        return {"loss": output, "loss_weight": self._labels}
+
+    @override
     def post_backward(self, closure_loss: Tensor) -> None:
         """Make the figures behind ``reduced_train_loss`` and ``tps`` the whole job's, as NeMo does only under its own
         strategies. Ranks that disagreed on the loss would also disagree on a checkpoint's name.
@@ -84,16 +98,5 @@ class AutomodelStrategy(FSDP2SafeStrategy, _CountsLabels):
     def _keep_resumable(self, callback: Any) -> None:
         """``AutoResume`` takes the newest folder named ``*last``, whatever is in it."""
         callback.save_optim_on_train_end = True
-        if self._async_checkpoint:  # NeMo would make the folder, for its context, before the weights are in it
+        if self._checkpoints.in_background:  # NeMo would make the folder, for its context, before the weights are in it
             callback.always_save_context = callback.save_context_on_train_end = False
-
-    @override
-    def _checkpoint_path(self, filepath: PathLike) -> Path:
-        """NeMo names a checkpoint ``x.ckpt``, and then looks for it at ``x``."""
-        path = super()._checkpoint_path(filepath)
-        return path if path.exists() else path.with_name(path.name.removesuffix(".ckpt"))
-
-    @override
-    def _describe_models(self) -> list[dict[str, Any]]:
-        adapter = describe_adapter(self.lightning_module)
-        return super()._describe_models() if adapter is None else [adapter]

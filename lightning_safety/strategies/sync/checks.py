@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from lightning_safety.compat.intercept import intercepted
-from lightning_safety.compat.lightning import decisions as points
+from lightning_safety.compat.lightning import decisions
 from lightning_safety.compat.lightning.results import Results
 from lightning_safety.distributed.mesh import Mesh
 from lightning_safety.distributed.sync_check import Message, Phase, checksum, sync_check
@@ -27,7 +27,7 @@ _BY_HAND = "given to ReduceLROnPlateau.step"
 class SyncChecks:
     """Follows one run on several ranks, until ``close``.
 
-    A training batch has two checks, one before the optimizer's step or in its place, and one at its end. Each is one
+    A training batch has two checks, one before the optimizer's step or in its phase, and one at its end. Each is one
     message between the hosts, and carries ``trainer.should_stop``, which holds for all ranks if any has set it.
     """
 
@@ -40,23 +40,23 @@ class SyncChecks:
         self._announced: set[str] = set()
 
         self._undo.enter_context(self._results.held_back(self._before_read))
-        for point in points.before_metrics_are_collected(trainer):
+        for point in decisions.before_metrics_are_collected(trainer):
             self._intercept(point, partial(_before, self._sync))
-        self._intercept(points.end_of_batches(trainer), partial(_after, self._sync))
-        for point in points.hooks_that_may_stop(trainer):
+        self._intercept(decisions.end_of_batches(trainer), partial(_after, self._sync))
+        for point in decisions.hooks_that_may_stop(trainer):
             self._intercept(point, partial(_after, partial(self._check, Phase.LOOP)))
-        for point in points.optimization(trainer):
+        for point in decisions.optimization(trainer):
             self._intercept(point, self._optimize)
-        for point in points.timed_validation(trainer):
+        for point in decisions.timed_validation(trainer):
             self._intercept(point, self._is_validation_due)
-        self._intercept(points.scheduler_monitor(trainer), self._scheduler_monitor)
+        self._intercept(decisions.scheduler_monitor(trainer), self._scheduler_monitor)
         # On the class: a scheduler saves whatever is set on it, and one that is stepped by hand may be unknown to us.
         self._intercept((ReduceLROnPlateau, "step"), self._step_on_plateau)
         for callback in trainer.checkpoint_callbacks:
             if isinstance(callback, ModelCheckpoint):
-                self._intercept(points.checkpoint_metrics(callback), partial(self._checkpoint_metrics, callback))
+                self._intercept(decisions.checkpoint_metrics(callback), partial(self._checkpoint_metrics, callback))
         for stopper in trainer.early_stopping_callbacks:
-            self._intercept(points.stopping_metrics(stopper), partial(self._stopping_metrics, stopper))
+            self._intercept(decisions.stopping_metrics(stopper), partial(self._stopping_metrics, stopper))
 
     def close(self) -> None:
         self._undo.close()
@@ -64,13 +64,15 @@ class SyncChecks:
     def _intercept(self, point: tuple[Any, str], around: Callable[..., Any]) -> None:
         self._undo.enter_context(intercepted(*point, around))
 
-    def _check(self, place: Phase, **fields: int) -> list[Message]:
+    def _check(self, phase: Phase, **fields: int) -> list[Message]:
         self._until_next_check.close()
         self._finish_blocks()
-        reports = sync_check(self._mesh, Message(place, stopping=bool(self._trainer.should_stop), **fields), self._when)
-        if any(report.stopping for report in reports):
+        messages = sync_check(
+            self._mesh, Message(phase, stopping=bool(self._trainer.should_stop), **fields), self._when
+        )
+        if any(message.stopping for message in messages):
             self._trainer.should_stop = True
-        return reports
+        return messages
 
     def _warn_once(self, topic: str, message: str) -> None:
         if topic not in self._announced:
@@ -85,8 +87,8 @@ class SyncChecks:
 
     def _sync(self) -> None:
         """All ranks come here. One that reads an epoch's values on its way gets them from those that are waiting."""
-        place = Phase.BATCH_END if self._results.on_step else Phase.EPOCH_END
-        while any(report.payload for report in self._sync_once(place)):
+        phase = Phase.BATCH_END if self._results.on_step else Phase.EPOCH_END
+        while any(message.payload for message in self._sync_once(phase)):
             pass
 
     def _before_read(self) -> None:
@@ -102,13 +104,13 @@ class SyncChecks:
                 "from self.trainer.strategy.reduce(value.detach().clone()).",
             )
 
-    def _sync_once(self, place: Phase, **fields: int) -> list[Message]:
+    def _sync_once(self, phase: Phase, **fields: int) -> list[Message]:
         pending = self._results.pending()
-        reports = self._check(place, logged=fingerprint(pending), **fields)
-        if len({report.logged for report in reports}) > 1:
-            pending = match_keys(self._results, pending, self._mesh, any(report.payload for report in reports))
+        messages = self._check(phase, logged=fingerprint(pending), **fields)
+        if len({message.logged for message in messages}) > 1:
+            pending = match_keys(self._results, pending, self._mesh, any(message.payload for message in messages))
         sync_values(self._results, pending, self._mesh)
-        return reports
+        return messages
 
     # The optimizer's step
 
@@ -126,8 +128,8 @@ class SyncChecks:
 
     def _step(self, optimizer: Optimizer, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         own = self._optimizers.index(optimizer), hyperparameters(optimizer)
-        reports = self._sync_once(Phase.OPTIMIZER, settings=checksum(ascii(own)))
-        if len({report.settings for report in reports}) > 1:
+        messages = self._sync_once(Phase.OPTIMIZER, settings=checksum(ascii(own)))
+        if len({message.settings for message in messages}) > 1:
             require_equal(self._mesh.hosts.gather(own), self._when)
         self._has_stepped = True
         return step(*args, **kwargs)
@@ -146,7 +148,7 @@ class SyncChecks:
     def _checkpoint_metrics(self, callback: ModelCheckpoint, read: Callable[..., Any], trainer: Trainer) -> Any:
         self._sync()
         metrics = read(trainer)
-        return metrics | self._agree(metrics, points.metrics_used_by(callback), "ModelCheckpoint")
+        return metrics | self._agree(metrics, decisions.metrics_used_by(callback), "ModelCheckpoint")
 
     def _stopping_metrics(self, callback: EarlyStopping, validate: Callable[..., bool], metrics: Any) -> bool:
         self._sync()
@@ -160,7 +162,7 @@ class SyncChecks:
         """The named metrics as all ranks are to see them: where they differ, the mean of the ranks that have one."""
         chosen = {name: metrics[name] for name in names if metrics.get(name) is not None}
         own = {name: float(value) for name, value in chosen.items()}
-        if len({report.settings for report in self._check(Phase.MONITOR, settings=checksum(ascii(own)))}) == 1:
+        if len({message.settings for message in self._check(Phase.MONITOR, settings=checksum(ascii(own)))}) == 1:
             return chosen
         everyone = self._mesh.hosts.gather(own)
         for name in sorted(set().union(*everyone)):
@@ -175,7 +177,7 @@ class SyncChecks:
         return chosen
 
     def _is_validation_due(self, by_own_clock: Callable[..., bool], *args: Any) -> bool:
-        return any(report.payload for report in self._check(Phase.LOOP, payload=by_own_clock(*args)))
+        return any(message.payload for message in self._check(Phase.LOOP, payload=by_own_clock(*args)))
 
 
 def _before(action: Callable[[], Any], method: Callable[[], Any]) -> Any:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from lightning.pytorch.utilities import rank_zero_warn
 from torch.utils.data import IterableDataset
 
-from lightning_safety.distributed.host_group import name_ranks
+from lightning_safety.diagnosis.ranks import name_ranks
 from lightning_safety.distributed.mesh import Mesh
 from lightning_safety.distributed.sync_check import checksum
 
@@ -29,9 +29,9 @@ class RepeatedBatches:
         repeats = bool(own) and own in self._checksums and any(map(_has_streaming_workers, loaders))
         self._checksums.append(own)
         checksums, repeating = zip(*self._mesh.hosts.exchange([own, repeats]), strict=True)
-        leaders = range(0, len(checksums), self._mesh.topology.model_parallel_size)
+        first_ranks = range(0, len(checksums), self._mesh.topology.model_parallel_size)
         holders: dict[float, list[int]] = {}
-        for rank in leaders:
+        for rank in first_ranks:
             holders.setdefault(checksums[rank], []).append(rank)
         if alike := next((ranks for value, ranks in holders.items() if value and len(ranks) > 1), None):
             self._warn(

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 from lightning import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -20,10 +22,12 @@ def routed(monkeypatch):
 def test_model_checkpoint_asks_the_strategy_for_the_last_checkpoint_its_link_and_free_names(routed, tmp_path):
     asked = []
     trainer = Trainer(callbacks=ModelCheckpoint(tmp_path, "a", save_last="link"), max_steps=1, **QUIET)
-    trainer.strategy._newest_checkpoint = asked.append
-    trainer.strategy._link_checkpoint = lambda path, to: asked.append((path, to))
-    trainer.strategy._is_being_saved = lambda path: path.endswith("a.ckpt")
-    routed(type(trainer.strategy))
+    store = SimpleNamespace(
+        newest=asked.append,
+        link=lambda path, to: asked.append((path, to)),
+        is_being_saved=lambda path: path.endswith("a.ckpt"),
+    )
+    routed(lambda strategy: store if strategy is trainer.strategy else None)
     with pytest.warns(UserWarning, match="no last checkpoint"):
         trainer.fit(BoringModel(), ckpt_path="last")
     assert asked == [str(tmp_path), (f"{tmp_path}/last.ckpt", f"{tmp_path}/a-v1.ckpt")]
@@ -41,7 +45,7 @@ def test_the_name_under_which_lightning_saves_for_a_requeue(tmp_path):
     assert is_for_requeue(tmp_path / Trainer(**QUIET)._checkpoint_connector.hpc_save_path(tmp_path))
 
 
-def test_the_fit_loop_passes_through_the_three_places_that_a_resume_needs():
+def test_the_fit_loop_passes_through_the_three_points_that_a_resume_needs():
     trainer = Trainer(max_epochs=2, limit_train_batches=2, limit_val_batches=0, enable_checkpointing=False, **QUIET)
     loop, seen = FitLoop(trainer), []
 
