@@ -8,9 +8,8 @@ from typing_extensions import override
 from lightning_safety.callbacks._shared.recorder import Recorder
 from lightning_safety.callbacks._shared.recording import RecordingCallback
 from lightning_safety.callbacks._shared.stopping import Preempted, RunStopped
-from lightning_safety.diagnosis.evidence import Job, Weight
-from lightning_safety.diagnosis.postmortem import examine, read_errors
-from lightning_safety.diagnosis.ranking import rank_findings
+from lightning_safety.diagnosis.evidence import Weight
+from lightning_safety.diagnosis.postmortem import findings_in, read_errors
 from lightning_safety.diagnosis.rendering import describe, printable
 
 
@@ -36,11 +35,10 @@ class CrashReporter(RecordingCallback):
 
 def _report(recorder: Recorder) -> str:
     mine = recorder.record
-    is_echo = all(sighting.weight > Weight.ERROR for sighting in read_errors(mine))
+    is_echo = all(item.weight > Weight.ERROR for item in read_errors(mine))
     if is_echo and mine.world_size > 1:
         time.sleep(0.5)  # a dying process closes its connections a moment before it is gone
-    job = Job()
-    first = rank_findings(examine(recorder.everyone(), job), job)[0]
+    first = findings_in(recorder.everyone())[0]
     where = f"  All ranks' records: lightning-safety diagnose {printable(str(recorder.folder))}"
     if first.ranks and mine.rank not in first.ranks:
         kind = "is only an echo" if is_echo else "came later"

@@ -17,7 +17,7 @@ from typing_extensions import override
 from lightning_safety.callbacks._shared.monitor import (
     STATE_VERSION,
     Monitor,
-    Report,
+    RankReport,
     Step,
     require_flag,
     require_positive,
@@ -27,8 +27,9 @@ from lightning_safety.callbacks._shared.step_guard import StepGuard
 from lightning_safety.callbacks._shared.stopping import Stop, stop_together
 from lightning_safety.callbacks._shared.weight_guard import ALL_FINITE, WeightGuard
 from lightning_safety.compat.intercept import intercepted
-from lightning_safety.distributed.host_group import name_ranks
-from lightning_safety.measure.gradients import GradientNorms, local
+from lightning_safety.diagnosis.ranks import name_ranks
+from lightning_safety.measure.finite import find_non_finite
+from lightning_safety.measure.gradients import GradientNorms
 from lightning_safety.measure.spikes import SpikeDetector
 
 MOST_WARNINGS = 10  # of each kind; the counts in the log go on
@@ -132,17 +133,17 @@ class GradientHealthMonitor(Monitor):
         super().on_exception(trainer, pl_module, exception)
 
     @override
-    def _report(self, step: Step) -> Report:
+    def _report(self, step: Step) -> RankReport:
         self._guard.batch_ended()
-        report: Report = {}
+        report: RankReport = {}
         if self._seen.non_finite is not None:
-            report["bad_loss"] = not all(local(loss).isfinite().all() for loss in self._seen.losses)
+            report["bad_loss"] = bool(find_non_finite(dict(enumerate(self._seen.losses))))
         # Bad weights nearly always spoil the next gradient, so a healthy step need not wait to read them.
         is_due = report or step.is_final or (step.number + 1) % WEIGHTS_INTERVAL == 0
         return report | {"bad_weight": self._weights.first_bad() if is_due else ALL_FINITE}
 
     @override
-    def _review(self, step: Step, reports: list[Report]) -> None:
+    def _review(self, step: Step, reports: list[RankReport]) -> None:
         seen, self._seen = self._seen, _Seen()
         step.stop = self._weights.verdict([report["bad_weight"] for report in reports]) or step.stop
         self._spikes += seen.spike is not None
@@ -166,8 +167,8 @@ class GradientHealthMonitor(Monitor):
 
     def _save_if_finite(self, trainer: Trainer, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         """This raises, since whoever has asked for a checkpoint goes on to remove the one before it."""
-        assert self._channel is not None
-        if stop := self._weights.verdict([first for (first,) in self._channel.exchange([self._weights.first_bad()])]):
+        assert self._hosts is not None
+        if stop := self._weights.verdict([first for (first,) in self._hosts.exchange([self._weights.first_bad()])]):
             self._weights.take_back_save()
             stop_together(trainer, stop)
         save(*args, **kwargs)

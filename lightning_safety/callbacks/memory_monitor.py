@@ -14,20 +14,19 @@ from lightning_safety.callbacks._shared.monitor import (
     STATE_VERSION,
     UNKNOWN,
     Monitor,
-    Report,
+    RankReport,
     Step,
     require_flag,
     starts_afresh,
 )
 from lightning_safety.callbacks._shared.stopping import Stop
-from lightning_safety.compat.lightning import steps as lightning_steps
+from lightning_safety.compat.lightning.steps import steps_left
 from lightning_safety.compat.torch.memory import pinned_bytes
 from lightning_safety.measure import host_memory
 from lightning_safety.measure.gpu_memory import gpu_memory
 from lightning_safety.measure.growth import Growth, Trend
 
 MIB, GIB = 2**20, 2**30
-UNREADABLE = (OSError, ValueError, KeyError)
 
 # Until the limit, nothing tells a leak from a cache that will level off or be emptied. So a growing run stops as late
 # as is safe: when this many more steps would cut into the share that the save may need, if the limit is near at all.
@@ -58,7 +57,7 @@ class Node:
     rank: int | None
 
     @classmethod
-    def of(cls, reports: dict[int, Report]) -> "Node":
+    def of(cls, reports: dict[int, RankReport]) -> "Node":
         first = next(iter(reports.values()))
         headroom = first["limit"] - first["recent_peak"]
         steady = {rank: report["rate"] for rank, report in reports.items() if report["steady_steps"]}
@@ -143,8 +142,8 @@ class MemoryMonitor(Monitor):
         self._retries: list[float] = []
 
     @override
-    def _report(self, step: Step) -> Report:
-        report = self._host_report(step) | {"steps_left": lightning_steps.steps_left(step.trainer)}
+    def _report(self, step: Step) -> RankReport:
+        report = self._host_report(step) | {"steps_left": steps_left(step.trainer)}
         device = step.trainer.strategy.root_device
         if device.type == "cuda" and (step.is_logged or step.is_final):
             pinned = pinned_bytes()
@@ -152,8 +151,8 @@ class MemoryMonitor(Monitor):
         return report
 
     @override
-    def _review(self, step: Step, reports: list[Report]) -> None:
-        by_pool: dict[float, dict[int, Report]] = {}
+    def _review(self, step: Step, reports: list[RankReport]) -> None:
+        by_pool: dict[float, dict[int, RankReport]] = {}
         for rank, report in enumerate(reports):
             by_pool.setdefault(report["pool"], {})[rank] = report
         nodes = [Node.of(members) for members in by_pool.values()]
@@ -174,7 +173,7 @@ class MemoryMonitor(Monitor):
                 self._peaks[key] = metrics[key]
         step.metrics |= {f"memory/{key}": value for key, value in metrics.items()}
         if node.growth.steady_steps and not step.is_final:
-            self._act_on_growth(step, node, steps_left=min(report["steps_left"] for report in reports))
+            self._act_on_growth(step, node, steps_to_end=min(report["steps_left"] for report in reports))
 
     @override
     def _summary(self) -> str | None:
@@ -188,7 +187,7 @@ class MemoryMonitor(Monitor):
             parts.append(f"host memory growing by {node.growth.rate / MIB:.1f} MiB a step")
         return f"Memory: {', '.join(parts)}" if parts else None
 
-    def _host_report(self, step: Step) -> Report:
+    def _host_report(self, step: Step) -> RankReport:
         self._own_trend.add(self._footprint.read())
         own, pooled = self._own_trend.growth() or Growth(UNKNOWN), None
         used = limit = recent_peak = UNKNOWN
@@ -215,14 +214,14 @@ class MemoryMonitor(Monitor):
             if self._pool is None or step.number % SEARCH_INTERVAL == 0:
                 self._cgroups = host_memory.limiting_cgroups()
             self._pool = host_memory.tightest_pool(self._cgroups)
-        except UNREADABLE as error:
+        except host_memory.UNREADABLE as error:
             self._explain("a node's use and limit", f"the cgroup cannot be read ({error!r}).")
             self._pool = None
         return self._pool
 
-    def _act_on_growth(self, step: Step, node: Node, steps_left: float) -> None:
+    def _act_on_growth(self, step: Step, node: Node, steps_to_end: float) -> None:
         to_limit = node.steps_to_limit
-        is_fatal = to_limit < steps_left
+        is_fatal = to_limit < steps_to_end
         coming = max(LAST_STEPS * node.growth.rate, node.growth.burst)
         is_imminent = node.headroom - coming < LAST_SHARE * node.limit and to_limit <= NEAR_STEPS
         is_proven = node.growth.steady_steps >= PROOF_STEPS or (is_fatal and to_limit <= WARNING_STEPS)
@@ -235,7 +234,7 @@ class MemoryMonitor(Monitor):
             )
             step.stop = Stop("host_oom", node.ranks if node.rank is None else [node.rank], message)
 
-    def _review_gpus(self, reports: list[Report]) -> dict[str, float]:
+    def _review_gpus(self, reports: list[RankReport]) -> dict[str, float]:
         retries = [report["retries"] for report in reports]
         self._retries = [*self._retries[-2:], max(retries)]
         # A few retries at the start are normal. Ones that keep coming stall every rank, and come before an error.

@@ -11,12 +11,13 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from typing_extensions import override
 
-from lightning_safety.callbacks._shared.monitor import Monitor, Report, Step
+from lightning_safety.callbacks._shared.last_checkpoint import warn_if_a_stop_cannot_save
+from lightning_safety.callbacks._shared.monitor import Monitor, RankReport, Step
 from lightning_safety.callbacks._shared.stopping import Stop
 from lightning_safety.callbacks._shared.worker_shield import shielded_workers
 from lightning_safety.compat.intercept import intercepted
 from lightning_safety.compat.lightning.signals import cluster_environment, handler_registration, sigterm_poll
-from lightning_safety.distributed.host_group import name_ranks
+from lightning_safety.diagnosis.ranks import name_ranks
 
 
 class PreemptionCheckpoint(Monitor):
@@ -55,11 +56,15 @@ class PreemptionCheckpoint(Monitor):
             self._until_the_end.enter_context(intercepted(*poll, lambda _: None))
 
     @override
-    def _report(self, step: Step) -> Report:
+    def _begin(self, trainer: Trainer) -> None:
+        warn_if_a_stop_cannot_save(trainer)
+
+    @override
+    def _report(self, step: Step) -> RankReport:
         return {"signal": self._received}
 
     @override
-    def _review(self, step: Step, reports: list[Report]) -> None:
+    def _review(self, step: Step, reports: list[RankReport]) -> None:
         received = {rank: int(report["signal"]) for rank, report in enumerate(reports) if report["signal"]}
         if received:
             first = signal.Signals(next(iter(received.values())))

@@ -13,13 +13,13 @@ from lightning_safety.callbacks._shared.monitor import (
     STATE_VERSION,
     UNKNOWN,
     Monitor,
-    Report,
+    RankReport,
     Step,
     require_positive,
     starts_afresh,
 )
 from lightning_safety.callbacks._shared.step_timer import StepTimer
-from lightning_safety.compat.lightning import steps as lightning_steps
+from lightning_safety.compat.lightning.steps import is_accumulating, step_fetches_its_batches, steps_left
 from lightning_safety.compat.transformers.models import find_models
 from lightning_safety.measure import peaks
 from lightning_safety.measure.flops import FlopModel, flop_model
@@ -83,9 +83,9 @@ class ThroughputMeter(Monitor):
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         # The ranks have not added up the batches since the last logged step. All of them are here, unlike in
         # ``state_dict``, which anyone may call.
-        if self._channel is not None:
+        if self._hosts is not None:
             own = vars(self._take_uncounted())
-            ranks = self._channel.exchange(list(own.values()))
+            ranks = self._hosts.exchange(list(own.values()))
             self._add_to_totals([dict(zip(own, values, strict=True)) for values in ranks])
             checkpoint["callbacks"][self.state_key] = self.state_dict()
 
@@ -100,9 +100,9 @@ class ThroughputMeter(Monitor):
         self._all_steps, self._all_seconds, self._all_waiting = 0, 0.0, 0.0
         self._devices = trainer.world_size
         sampling = getattr(trainer.strategy, "distributed_sampler_kwargs", None) or {}
-        self._peers = trainer.world_size // sampling.get("num_replicas", trainer.world_size)
+        self._model_parallel_size = trainer.world_size // sampling.get("num_replicas", trainer.world_size)
         self._peak = self.peak_tflops or self._known_peak(trainer.strategy.root_device)
-        self._sees_batches = not lightning_steps.step_fetches_its_batches(trainer)
+        self._sees_batches = not step_fetches_its_batches(trainer)
         if not self._sees_batches:
             self._explain("tokens and samples", "training_step takes dataloader_iter, so callbacks see no batches.")
         self._study_model(trainer)
@@ -124,11 +124,11 @@ class ThroughputMeter(Monitor):
         if batch is not None or not self._sees_batches:  # a loader's None is passed over, with no start
             (self._tally if self._timer.is_warm else self._warm_up).add(self._batch)
         self._batch = UNSEEN
-        self._timer.batch_ended(is_step=not lightning_steps.is_accumulating(trainer))
+        self._timer.batch_ended(is_step=not is_accumulating(trainer))
         super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
 
     @override
-    def _report(self, step: Step) -> Report:
+    def _report(self, step: Step) -> RankReport:
         if not (step.is_logged or step.is_final):
             return {}
         uncounted = self._take_uncounted()
@@ -136,7 +136,7 @@ class ThroughputMeter(Monitor):
         return self._timer.take() | vars(uncounted) | {f"timed_{name}": value for name, value in vars(timed).items()}
 
     @override
-    def _review(self, step: Step, reports: list[Report]) -> None:
+    def _review(self, step: Step, reports: list[RankReport]) -> None:
         self._timer.ranks_have_met()
         if not reports[0]:
             return
@@ -147,7 +147,7 @@ class ThroughputMeter(Monitor):
             seconds, waiting = (max(report[key] for report in reports) for key in ("seconds", "waiting"))
             metrics |= self._rates(work, steps, seconds, waiting)
             metrics["slowest_rank"] = latest_rank(reports)
-            metrics["eta_sec"] = lightning_steps.steps_left(step.trainer) * seconds / steps
+            metrics["eta_sec"] = steps_left(step.trainer) * seconds / steps
             self._all_timed += work
             self._all_steps += steps
             self._all_seconds += seconds
@@ -183,15 +183,15 @@ class ThroughputMeter(Monitor):
             "samples_per_sec": work.samples / seconds,
             "step_time_sec": seconds / steps,
             "data_wait_fraction": min(1.0, waiting / seconds),
-            "padding_fraction": 1 - work.tokens / work.places if work.places else UNKNOWN,
+            "padding_fraction": 1 - work.tokens / work.padded_tokens if work.padded_tokens else UNKNOWN,
             "tflops_per_device": tflops,
             "mfu": tflops / self._peak,
         }
 
-    def _over_job(self, reports: list[Report], key: str) -> float:
-        return sum(report[key] for report in reports[:: self._peers])  # ranks that share a batch are neighbours
+    def _over_job(self, reports: list[RankReport], key: str) -> float:
+        return sum(report[key] for report in reports[:: self._model_parallel_size])  # a group's ranks are neighbours
 
-    def _add_to_totals(self, reports: list[Report]) -> None:
+    def _add_to_totals(self, reports: list[RankReport]) -> None:
         self._totals = {name: total + self._over_job(reports, name) for name, total in self._totals.items()}
         if math.isnan(self._totals["tokens"]):
             self._explain("tokens", "a batch had no input_ids. If it has tokens, pass count_tokens=.")

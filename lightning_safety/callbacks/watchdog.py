@@ -18,11 +18,12 @@ from typing_extensions import override
 from lightning_safety.callbacks._shared.recorder import START_UP, Recorder
 from lightning_safety.callbacks._shared.recording import FINISHING, SAVING, RecordingCallback, recorder_of
 from lightning_safety.callbacks.preemption_checkpoint import request_preemption
-from lightning_safety.diagnosis.evidence import Job
-from lightning_safety.diagnosis.postmortem import examine, find_behind, stall
+from lightning_safety.diagnosis.evidence import JobSettings
+from lightning_safety.diagnosis.postmortem import find_behind, findings_in, stall
 from lightning_safety.diagnosis.ranking import rank_findings
+from lightning_safety.diagnosis.ranks import name_ranks
 from lightning_safety.diagnosis.records import Record
-from lightning_safety.diagnosis.rendering import describe, printable, rank_ranges
+from lightning_safety.diagnosis.rendering import describe, printable
 
 # Without a timeout, a phase is reported once it has taken ten times as long as it recently did at its slowest.
 SLOWNESS = 10
@@ -145,9 +146,8 @@ class _Watch:
         everyone = self.recorder.everyone()
         witnessed = {rank for record in everyone for rank in record.saw_die}
         if gone := [record.rank for record in everyone if record.errors or str(record.rank) in witnessed]:
-            job = Job()
-            causes = [describe(first, "First cause") for first in rank_findings(examine(everyone, job), job)[:1]]
-            self._exit("\n".join([f"Watchdog: rank {self.record.rank} exits, left by {rank_ranges(gone)}.", *causes]))
+            causes = [describe(first, "First cause") for first in findings_in(everyone)[:1]]
+            self._exit("\n".join([f"Watchdog: rank {self.record.rank} exits, left by {name_ranks(gone)}.", *causes]))
 
     def _report(self, idle: float, is_fatal: bool) -> None:
         if is_fatal:
@@ -168,7 +168,7 @@ class _Watch:
 
     def _describe(self, everyone: list[Record]) -> str:
         behind = self.record.blames
-        finding = rank_findings([stall(everyone, behind, self.record)], Job())[0]
+        finding = rank_findings([stall(everyone, behind, self.record)], JobSettings())[0]
         shown = next((record for record in everyone if record.rank in behind), self.record)
         lines = [describe(finding, "Watchdog"), f"  The stack of rank {shown.rank}, the innermost call last:"]
         lines += [f"    {printable(frame)}" for frame in shown.stack[-12:]]

@@ -13,7 +13,8 @@ import torch
 from lightning_safety.checkpoint.contents import Contents
 from lightning_safety.checkpoint.storage import folder
 from lightning_safety.checkpoint.storage.manifest import Manifest, fingerprint
-from lightning_safety.checkpoint.storage.shards import local, write_shards
+from lightning_safety.checkpoint.storage.shards import write_shards
+from lightning_safety.compat.torch.dtensor import local
 from lightning_safety.distributed.host_group import HostGroup
 
 log = logging.getLogger(__name__)

@@ -2,7 +2,7 @@
 
 import re
 
-from lightning_safety.diagnosis.evidence import Job
+from lightning_safety.diagnosis.evidence import JobSettings
 
 # The cause, its name in words, and the advice.
 CAUSES = {
@@ -59,7 +59,7 @@ CAUSES = {
     ),
     "network": (
         "ranks lost their connection",
-        "A dead peer looks the same, so first pass the logs of all nodes together. If none died, run with "
+        "A dead rank looks the same, so first pass the logs of all nodes together. If none died, run with "
         "NCCL_DEBUG=INFO, and check NCCL_SOCKET_IFNAME, GLOO_SOCKET_IFNAME, NCCL_IB_HCA and the firewall.",
     ),
     "collective_mismatch": (
@@ -117,7 +117,7 @@ _SIZE = r"(\d{1,12}(?:\.\d{1,4})?) (bytes|[KMG]iB)"
 _MIB = {"bytes": 2**-20, "KiB": 2**-10, "MiB": 1, "GiB": 2**10}
 
 
-def advise(cause: str, evidence: str, remedy: str | None, job: Job) -> str:
+def advise(cause: str, evidence: str, remedy: str | None, job: JobSettings) -> str:
     """The failure's own remedy if one is known, or else what helps with its cause."""
     if cause == "gpu_oom":
         remarks = _read_allocator(evidence) or [remedy or _NO_FIGURES]
@@ -152,7 +152,7 @@ def _read_allocator(message: str) -> list[str]:
     return remarks
 
 
-def _ways_to_fit(job: Job) -> str:
+def _ways_to_fit(job: JobSettings) -> str:
     batch = ""
     if job.micro_batch_size and job.sequence_length:
         batch = f" (now {job.micro_batch_size} x {job.sequence_length} tokens)"

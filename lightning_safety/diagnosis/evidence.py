@@ -20,21 +20,21 @@ class Weight(IntEnum):
 
 
 @dataclass(frozen=True)
-class Sighting:
+class Evidence:
     """One sign of a failure."""
 
     cause: str
     weight: Weight
     quote: str
     ranks: tuple[int, ...] = ()
-    place: tuple[int, float] = (0, 0)  # which source, and how far into it
+    position: tuple[int, float] = (0, 0)  # which source, and how far into it
     explains: tuple[str, ...] = ()  # vaguer causes, which mean this one when both are seen
     waiting: bool = False  # ``ranks`` waited for the rank at fault
     message: str = ""  # the quote's later lines too, which may tell the remedy
 
 
 @dataclass
-class Job:
+class JobSettings:
     """What is known of how the job was set up."""
 
     world_size: int | None = None

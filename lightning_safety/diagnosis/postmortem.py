@@ -6,24 +6,32 @@ from collections import defaultdict
 from dataclasses import replace
 
 from lightning_safety.diagnosis.advice import CAUSES
-from lightning_safety.diagnosis.evidence import Job, Sighting, Weight
+from lightning_safety.diagnosis.evidence import Evidence, Finding, JobSettings, Weight
 from lightning_safety.diagnosis.logs.signatures import signatures_in
+from lightning_safety.diagnosis.ranking import rank_findings
+from lightning_safety.diagnosis.ranks import name_ranks
 from lightning_safety.diagnosis.records import Record
 
 _LIBRARY = re.compile(r"[/\\](?:(?:site|dist)-packages|lib[/\\]python3[.\d]*|lightning_safety)[/\\]|^<")
-_FROM_PEERS = re.compile(r"(?i:gloo|nccl|c10d)|torch[./\\](?:distributed|multiprocessing)")
+_DISTRIBUTED = re.compile(r"(?i:gloo|nccl|c10d)|torch[./\\](?:distributed|multiprocessing)")
 _NEARLY_FULL = 0.95
 
 
-def examine(records: list[Record], job: Job) -> list[Sighting]:
-    """The sightings in a run's records. Notes in ``job`` how the run was set up."""
+def findings_in(records: list[Record]) -> list[Finding]:
+    """The causes that a run's records show, without its logs."""
+    job = JobSettings()
+    return rank_findings(examine(records, job), job)
+
+
+def examine(records: list[Record], job: JobSettings) -> list[Evidence]:
+    """The evidence in a run's records. Notes in ``job`` how the run was set up."""
     if records:
         _note_settings(next((record for record in records if record.errors), records[0]), job)
-    raised = [sighting for record in records if record.errors for sighting in read_errors(record)]
-    if any(sighting.weight <= Weight.ERROR for sighting in raised):
+    raised = [item for record in records if record.errors for item in read_errors(record)]
+    if any(item.weight <= Weight.ERROR for item in raised):
         return raised  # whoever else died or stalled was waiting, or was killed by the launcher
     stalled = [record for record in records if record.stall]
-    timed_out = {rank for sighting in raised if sighting.cause == "hang" for rank in sighting.ranks}
+    timed_out = {rank for item in raised if item.cause == "hang" for rank in item.ranks}
     if dead := _first_to_die(records, needs_witness=bool(stalled or timed_out)):
         return [*raised, *map(_death, dead)]
     if stalled:
@@ -32,38 +40,34 @@ def examine(records: list[Record], job: Job) -> list[Sighting]:
     if timed_out:
         return [stall(records, find_behind(records), next(record for record in records if record.rank in timed_out))]
     all_raised = bool(records) and sum(bool(record.errors) for record in records) == records[0].world_size
-    if all_raised and all(sighting.weight >= Weight.ECHO for sighting in raised):
-        first_echo = min((s for s in raised if s.weight is Weight.ECHO), key=lambda sighting: sighting.place)
+    if all_raised and all(item.weight >= Weight.ECHO for item in raised):
+        first_echo = min((s for s in raised if s.weight is Weight.ECHO), key=lambda item: item.position)
         return [replace(first_echo, weight=Weight.FIRST_ECHO)]
     return raised
 
 
-def read_errors(record: Record) -> list[Sighting]:
+def read_errors(record: Record) -> list[Evidence]:
     """The signs in one rank's chain of exceptions. Past the first, only a root cause is more than clean-up."""
     headlines = dict.fromkeys(map(_headline, (record.errors[0], record.errors[-1])))
     quote = "\n".join([f"[rank{record.rank}]: {headline}" for headline in headlines] + _whereabouts(record))
+    position = (0, record.time)
     if record.stopped_for in CAUSES:
-        return [
-            Sighting(
-                record.stopped_for, Weight.ROOT, _headline(record.errors[-1]), tuple(record.blames), (0, record.time)
-            )
-        ]
+        return [Evidence(record.stopped_for, Weight.ROOT, _headline(record.errors[-1]), tuple(record.blames), position)]
     # A loader polls its queue, so its errors come chained to an empty one.
     first, *later = [error for error in record.errors if not error.startswith("_queue.Empty")] or record.errors
     signatures = signatures_in(first)
-    if not any(map(_FROM_PEERS.search, [first, *record.stack[-1:]])):  # a data set or a logger has connections too
+    if not any(map(_DISTRIBUTED.search, [first, *record.stack[-1:]])):  # a data set or a logger has connections too
         signatures = [
             replace(found, weight=Weight.ERROR) if found.cause == "network" else found
             for found in signatures
             if found.weight is not Weight.ECHO or found.cause not in ("network", "exception")
         ]
     signatures += [found for error in later for found in signatures_in(error) if found.weight is Weight.ROOT]
-    place, ranks = (0, record.time), (record.rank,)
-    raised = Sighting("exception", Weight.ERROR, quote, ranks, place, message="\n".join(record.errors))
-    sightings = [replace(raised, cause=s.cause, weight=s.weight, explains=s.explains) for s in signatures]
-    if all(sighting.weight is Weight.CLUE for sighting in sightings):
-        sightings.append(raised)
-    return sightings
+    raised = Evidence("exception", Weight.ERROR, quote, (record.rank,), position, message="\n".join(record.errors))
+    evidence = [replace(raised, cause=s.cause, weight=s.weight, explains=s.explains) for s in signatures]
+    if all(item.weight is Weight.CLUE for item in evidence):
+        evidence.append(raised)
+    return evidence
 
 
 def find_behind(records: list[Record]) -> list[int]:
@@ -86,13 +90,13 @@ def find_behind(records: list[Record]) -> list[int]:
     return [record.rank for record in records if record.idle >= record.interval] if is_whole_job and not lagging else []
 
 
-def stall(records: list[Record], behind: list[int], witness: Record) -> Sighting:
+def stall(records: list[Record], behind: list[int], witness: Record) -> Evidence:
     """A stall, as ``witness`` saw it."""
     lines = [f"Watchdog: no progress for {witness.stall.get('seconds', witness.idle):.0f} s"]
     if behind:
-        lines[0] += f"; behind: rank{'s' * (len(behind) > 1)} {', '.join(map(str, behind))}"
+        lines[0] += f"; behind: {name_ranks(behind)}"
     shown = next((record for record in records if record.rank in behind), witness)
-    return Sighting("hang", Weight.DEATH, "\n".join(lines + _whereabouts(shown)), tuple(behind), (0, witness.time))
+    return Evidence("hang", Weight.DEATH, "\n".join(lines + _whereabouts(shown)), tuple(behind), (0, witness.time))
 
 
 def is_dead(record: Record) -> bool:
@@ -117,7 +121,7 @@ def _first_to_die(records: list[Record], needs_witness: bool) -> list[Record]:
     return [record for record in silent if record.time <= earliest + 1.5 * record.interval]
 
 
-def _death(record: Record) -> Sighting:
+def _death(record: Record) -> Evidence:
     lines = [
         f"rank {record.rank} died without a word ({record.fatal_signal or 'SIGKILL, or an exit that skips Python'})"
     ]
@@ -129,7 +133,7 @@ def _death(record: Record) -> Sighting:
         cause = "host_oom" if used > _NEARLY_FULL * limit else cause
     # Native code aborts over a timeout or a CUDA fault, which it names only in the log.
     weight = Weight.ECHO if record.fatal_signal == "Aborted" else Weight.DEATH
-    return Sighting(cause, weight, "\n".join(lines), (record.rank,), (0, record.time))
+    return Evidence(cause, weight, "\n".join(lines), (record.rank,), (0, record.time))
 
 
 def _headline(error: str) -> str:
@@ -145,7 +149,7 @@ def _whereabouts(record: Record) -> list[str]:
     return [f"rank {record.rank} was at step {record.step}, in {record.phase}", *(f"at {frame}" for frame in frames)]
 
 
-def _note_settings(record: Record, job: Job) -> None:
+def _note_settings(record: Record, job: JobSettings) -> None:
     job.world_size = record.world_size
     job.options_in_use = tuple(name for name, value in record.layout.items() if value is True or value not in (0, 1))
     if len(shape := record.batch.get("input_ids", [])) == 2:

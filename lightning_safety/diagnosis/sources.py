@@ -11,7 +11,7 @@ from contextlib import nullcontext
 from pathlib import Path
 
 from lightning_safety.diagnosis import records
-from lightning_safety.diagnosis.evidence import Finding, Job
+from lightning_safety.diagnosis.evidence import Finding, JobSettings
 from lightning_safety.diagnosis.logs.scan import LogReader
 from lightning_safety.diagnosis.postmortem import examine
 from lightning_safety.diagnosis.ranking import rank_findings
@@ -31,14 +31,14 @@ def diagnose(paths: Sequence[Path], remark: Callable[[str], None]) -> list[Findi
     """The findings in all of ``paths``, taken as one job. ``remark`` is told of whatever is passed over."""
     logs, runs = _collect(paths, remark)
     _refuse_past_limit(sum(path.stat().st_size for path in logs if path != STANDARD_INPUT))
-    job, sightings = Job(), []
+    job, evidence = JobSettings(), []
     for run in runs:
-        sightings += examine(records.read_all(run, remark), job)
+        evidence += examine(records.read_all(run, remark), job)
     reader = LogReader(job)
     for path in logs:
         named = _RANK_IN_PATH.search(path.as_posix())
-        sightings += reader.read(_blocks(path, remark), int(named[1] or named[2]) if named else None)
-    return rank_findings(sightings, job)
+        evidence += reader.read(_blocks(path, remark), int(named[1] or named[2]) if named else None)
+    return rank_findings(evidence, job)
 
 
 def _collect(paths: Sequence[Path], remark: Callable[[str], None]) -> tuple[list[Path], list[list[Path]]]:

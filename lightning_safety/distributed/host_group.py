@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from lightning_safety.diagnosis.ranks import name_ranks
+
 T = TypeVar("T")
 _PORTABLE_ERRORS = (FileNotFoundError, PermissionError, OSError, ValueError)
 
@@ -103,8 +105,3 @@ def ranks_by(values: Iterable[T]) -> dict[T, list[int]]:
     for rank, value in enumerate(values):
         ranks[value].append(rank)
     return ranks
-
-
-def name_ranks(ranks: Sequence[int]) -> str:
-    """``rank 1``, or ``ranks 0, 2, 3``."""
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"

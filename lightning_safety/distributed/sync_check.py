@@ -14,7 +14,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from lightning_safety.distributed.host_group import name_ranks, ranks_by
+from lightning_safety.diagnosis.ranks import name_ranks
+from lightning_safety.distributed.host_group import ranks_by
 from lightning_safety.distributed.mesh import Mesh
 
 

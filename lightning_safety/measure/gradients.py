@@ -62,11 +62,6 @@ def block_of(parameter_name: str) -> str:
     return numbered[1] if numbered else name.rpartition(".")[0] or name
 
 
-def local(tensor: Tensor) -> Tensor:
-    """The part of a tensor that this rank holds."""
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
-
-
 @torch.no_grad()
 def gradient_norms(
     parameters: Mapping[str, Tensor], device: torch.device, shard_counts: Mapping[Tensor, int] | None = None

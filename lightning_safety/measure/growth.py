@@ -6,7 +6,7 @@ from itertools import accumulate, pairwise
 
 # Short windows catch a fast leak in time, and long ones find a slow leak under noise.
 WINDOWS = (12, 48, 192, 768, 3072)
-# Allocators and caches settle by less than this.
+# Allocators and caches that warm up grow by less than this.
 SMALLEST_RISE = 32 * 2**20
 
 

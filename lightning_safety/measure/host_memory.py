@@ -12,6 +12,7 @@ import psutil
 
 MEMBERSHIP = Path("/proc/self/cgroup")
 CGROUPS = Path("/sys/fs/cgroup")
+UNREADABLE = (OSError, ValueError, KeyError)
 _HELD = re.compile(rb"RssAnon:\s+(\d+).*?RssShmem:\s+(\d+)", re.DOTALL)
 
 
@@ -30,7 +31,7 @@ class Pool:
 
 @dataclass(frozen=True)
 class Cgroup:
-    """A control group of either version. Its readings raise ``OSError``, ``ValueError`` or ``KeyError``."""
+    """A control group of either version. Its readings may raise any of ``UNREADABLE``."""
 
     folder: Path
     version: int
@@ -40,11 +41,11 @@ class Cgroup:
         return self.folder / ("memory.limit_in_bytes" if self.version == 1 else "memory.max")
 
     def limit(self) -> int | None:
-        text = self.limit_file.read_text().strip()
+        text = self.limit_file.read_text(encoding="utf-8").strip()
         return None if text == "max" else int(text)
 
     def used(self) -> int:
-        words = (self.folder / "memory.stat").read_text().split()
+        words = (self.folder / "memory.stat").read_text(encoding="utf-8").split()
         statistics = dict(zip(words[::2], words[1::2], strict=True))
         # Shared memory is cache too, but cannot be dropped. It is on neither of the lists of file pages.
         if self.version == 1:
@@ -52,13 +53,13 @@ class Cgroup:
         else:
             usage, cache = "memory.current", [statistics["active_file"], statistics["inactive_file"]]
             cache.append(statistics.get("slab_reclaimable", "0"))
-        return int((self.folder / usage).read_text()) - sum(map(int, cache))
+        return int((self.folder / usage).read_text(encoding="utf-8")) - sum(map(int, cache))
 
 
 def limiting_cgroups() -> list[Cgroup]:
     """This process's memory cgroup and its ancestors, as far as they allow less than the machine has."""
     found = []
-    for line in MEMBERSHIP.read_text().splitlines() if MEMBERSHIP.exists() else []:
+    for line in MEMBERSHIP.read_text(encoding="utf-8").splitlines() if MEMBERSHIP.exists() else []:
         _, controllers, path = line.split(":", 2)
         if controllers and "memory" not in controllers.split(","):
             continue

@@ -13,7 +13,7 @@ from lightning_safety.compat.transformers.models import IGNORE_INDEX
 
 @dataclass(frozen=True)
 class Rows:
-    """Rows of tokens: which places hold a real one, and each one's position in its document if the batch says so."""
+    """Rows of tokens: which of them are real, and each one's position in its document if the batch says so."""
 
     real: Tensor
     positions: Tensor | None = None

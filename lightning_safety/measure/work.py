@@ -14,11 +14,11 @@ MOST_PENDING = 16
 
 @dataclass(frozen=True)
 class Work:
-    """Numbers, or tensors on the device. ``places`` are tokens and padding together, and NaN is unknown."""
+    """Numbers, or tensors on the device. ``padded_tokens`` counts the padding too, and NaN is unknown."""
 
     samples: Any = 0
     tokens: Any = 0
-    places: Any = 0
+    padded_tokens: Any = 0
     flops: Any = 0
 
     def __add__(self, other: "Work") -> "Work":
@@ -37,13 +37,13 @@ class Batch:
     def work(self) -> Work:
         tokens: Any = math.nan
         flops: Any = math.nan
-        places = math.nan
+        padded_tokens = math.nan
         if self.rows:
             tokens = sum(rows.real.sum() for rows in self.rows)
-            places = sum(rows.real.numel() for rows in self.rows)
+            padded_tokens = sum(rows.real.numel() for rows in self.rows)
             flops = sum(map(self.flops_of, self.rows)) if self.flops_of else math.nan
         samples = math.nan if self.samples is None else self.samples
-        return Work(samples, tokens if self.tokens is None else self.tokens, places, flops)
+        return Work(samples, tokens if self.tokens is None else self.tokens, padded_tokens, flops)
 
 
 class Tally:

@@ -45,15 +45,15 @@ def fail():
 
 
 class Planted(LightningModule, Dataset):
-    """Calls ``fault`` at ``place``, after two steps, on the rank ``at``."""
+    """Calls ``fault`` at ``phase``, after two steps, on the rank ``at``."""
 
-    def __init__(self, fault, place, at):
+    def __init__(self, fault, phase, at):
         super().__init__()
         self.model, self.rows = models.model(), models.rows(24, kind="full")
-        self.fault, self.place, self.at = fault, place, at
+        self.fault, self.phase, self.at = fault, phase, at
 
-    def reach(self, place):
-        if (place, self.global_rank, self.global_step) == (self.place, self.at, 2):
+    def reach(self, phase):
+        if (phase, self.global_rank, self.global_step) == (self.phase, self.at, 2):
             self.fault()
 
     def __len__(self):
@@ -74,9 +74,9 @@ class Planted(LightningModule, Dataset):
         return torch.optim.SGD(self.parameters(), lr=0.1)
 
 
-def fit(folder, callbacks, fault=None, place="step", at=1, **options):
-    module = Planted(fault, place if fault else None, at)
-    if place == "save":
+def fit(folder, callbacks, fault=None, phase="step", at=1, **options):
+    module = Planted(fault, phase if fault else None, at)
+    if phase == "save":
         callbacks, options = (
             [*callbacks, ModelCheckpoint(every_n_train_steps=2)],
             options | {"enable_checkpointing": True},

@@ -26,7 +26,7 @@ def test_an_exception_is_the_cause_and_the_other_ranks_are_echoes(strategy, tmp_
     assert "KeyError: 'planted'" in outcomes[1].output.partition("Traceback")[0]
     assert "KeyError: 'planted'" in outcomes[0].output.partition("Traceback")[0]
     assert logs.verdict("".join(outcome.output for outcome in outcomes))[0] == ("exception", [1])
-    if not ranks.ON_GPU:  # NCCL does not notice that a peer has left
+    if not ranks.ON_GPU:  # NCCL does not notice that a rank has left
         assert "the error of rank 0 is only an echo" in outcomes[0].output
 
 

@@ -2,7 +2,9 @@ import multiprocessing
 import os
 import signal
 import subprocess
+import sys
 import threading
+import warnings
 
 import pytest
 import torch
@@ -12,7 +14,7 @@ from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from torch.utils.data import DataLoader
 
-from lightning_safety import PreemptionCheckpoint
+from lightning_safety import FSDP2SafeStrategy, PreemptionCheckpoint
 from tests.support import monitored, ranks
 from tests.support.monitored import Regression
 
@@ -88,6 +90,39 @@ def test_another_runs_checkpoint_is_kept_and_ones_own_is_replaced(tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["last-v1.ckpt", "last.ckpt"]
     assert (tmp_path / "last.ckpt").read_text() == "another run's"
     assert torch.load(tmp_path / "last-v1.ckpt")["global_step"] == 8
+
+
+def test_a_folder_that_could_not_take_the_checkpoint_is_named_before_the_first_step(tmp_path):
+    def warnings_at_each_step(root):
+        counts, trainer = [], monitored.trainer("one_device", [PreemptionCheckpoint()], default_root_dir=root)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            said = f"cannot save a checkpoint in {root}/checkpoints"
+            trainer.fit(Regression(2, lambda *_: counts.append(sum(said in str(w.message) for w in caught))))
+        return counts
+
+    assert warnings_at_each_step(tmp_path) == [0, 0]
+    assert not list(tmp_path.iterdir())
+    (tmp_path / "checkpoints").write_text("no folder")
+    assert warnings_at_each_step(tmp_path) == [1, 1]
+
+
+def stop_with_background_saves(folder):
+    def note_thread(event, arguments):
+        if event == "open" and str(arguments[0]).endswith(".distcp"):
+            threads.add(threading.current_thread())
+
+    threads, strategy = set(), FSDP2SafeStrategy(async_checkpoint=True)
+    sys.addaudithook(note_thread)
+    trainer = ranks.trainer(strategy=strategy, callbacks=[PreemptionCheckpoint()], default_root_dir=folder, max_steps=8)
+    with pytest.raises(SystemExit):
+        trainer.fit(Signalled(0))
+    assert threads == {threading.current_thread()}
+    assert not trainer.should_stop
+
+
+def test_the_save_of_a_stop_is_not_left_to_the_background(tmp_path):
+    ranks.run(1, stop_with_background_saves, tmp_path)
 
 
 class Counting(Callback):

@@ -1,10 +1,13 @@
 import os
 import sys
+import threading
 import time
 from datetime import timedelta
 
 import pytest
+import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins.io import TorchCheckpointIO
 from torch.utils.data import DataLoader
 
 from lightning_safety import FSDP2SafeStrategy, PreemptionCheckpoint
@@ -12,6 +15,7 @@ from lightning_safety.callbacks import watchdog
 from lightning_safety.callbacks._shared import recorder
 from lightning_safety.callbacks._shared.recording import recorder_of
 from lightning_safety.callbacks.watchdog import Watchdog
+from lightning_safety.checkpoint.storage import folder as storage
 from lightning_safety.diagnosis.records import Record, read_run
 from tests.callbacks import planted
 from tests.callbacks.planted import evidence, fit, verdict
@@ -30,27 +34,27 @@ def fit_with(limits, *args, **kwargs):
 
 
 @pytest.mark.parametrize(
-    ("strategy", "place", "phase"),
+    ("strategy", "phase", "described"),
     [
         ("fsdp2_safe", "step", "the training step"),
         ("fsdp2_safe", "loader", "the wait for a training batch"),
         ("ddp", "save", "a checkpoint's save"),
     ],
 )
-def test_a_stall_ends_every_rank_and_names_the_one_behind(strategy, place, phase, tmp_path):
+def test_a_stall_ends_every_rank_and_names_the_one_behind(strategy, phase, described, tmp_path):
     outcomes = ranks.launch(
-        3, fit_with, {}, tmp_path, [Watchdog(TIMEOUT)], planted.stall, place, strategy=strategy, timeout=60
+        3, fit_with, {}, tmp_path, [Watchdog(TIMEOUT)], planted.stall, phase, strategy=strategy, timeout=60
     )
     assert all(outcome.exitcode for outcome in outcomes)
     assert verdict(tmp_path) == [("hang", [1])]
-    assert f"rank 1 was at step 2, in {phase}" in evidence(tmp_path)
+    assert f"rank 1 was at step 2, in {described}" in evidence(tmp_path)
     printed = "".join(outcome.output for outcome in outcomes)
     assert "in stall" in printed
     assert logs.verdict(printed) == [("hang", [1])]
     assert "in stall" in next(tmp_path.glob("crash_reports/*/rank1.trail")).read_text()
 
 
-def test_a_stopped_process_is_named_and_ended_by_its_peers(tmp_path):
+def test_a_stopped_process_is_named_and_ended_by_the_others(tmp_path):
     callbacks = [Watchdog(timedelta(seconds=TIMEOUT))]
     outcomes = ranks.launch(2, fit_with, {}, tmp_path, callbacks, planted.stop, strategy="ddp", timeout=60)
     assert all(outcome.exitcode for outcome in outcomes)
@@ -74,7 +78,7 @@ def test_without_a_timeout_a_stall_is_reported_and_the_run_goes_on(tmp_path):
 
 
 class Visiting(Regression):
-    """Calls ``visit`` with each place that it comes to."""
+    """Calls ``visit`` with each point that it comes to."""
 
     def __init__(self, visit):
         super().__init__(3)
@@ -102,7 +106,7 @@ def resume_slowly(folder):
     first.fit(Visiting(lambda _: None))
     first.save_checkpoint(folder / "run.ckpt")
     seconds = {"train_dataloader": 1, "batch 0": 1, "batch 2": 30}
-    module = Visiting(lambda place: time.sleep(seconds.get(place, 0)))
+    module = Visiting(lambda point: time.sleep(seconds.get(point, 0)))
     ranks.trainer(max_steps=3, callbacks=[Watchdog(0.6)], **options).fit(module, ckpt_path=folder / "run.ckpt")
 
 
@@ -116,14 +120,14 @@ def test_start_up_lasts_past_the_sanity_check_and_a_save_only_while_it_saves(wei
     phases, saver = {}, ModelCheckpoint(tmp_path, every_n_train_steps=2, save_weights_only=weights_only)
     options = {"default_root_dir": tmp_path, "enable_checkpointing": True, "max_epochs": 1}
     trainer = ranks.trainer(callbacks=[Watchdog(), saver], **options)
-    trainer.fit(Visiting(lambda place: phases.update({place: recorder_of(trainer).position[0]})))
+    trainer.fit(Visiting(lambda point: phases.update({point: recorder_of(trainer).position[0]})))
     assert phases["train_dataloader"] == phases["batch 0"] == "start-up"
     assert phases["batch 1"] == phases["batch 2"] == "the wait for a training batch"
     assert phases["save"] == "a checkpoint's save"
 
 
 def die_or_wait():
-    """A backend that, like NCCL, does not notice that its peer is gone."""
+    """A backend that, like NCCL, does not notice that the other rank is gone."""
     time.sleep(0.5)
     planted.kill() if os.environ["RANK"] == "1" else planted.stall()
 
@@ -132,7 +136,7 @@ def fit_and_lose_rank_1(folder):
     fit_with({"ABANDONED": 1}, folder, [Watchdog()], die_or_wait, at=int(os.environ["RANK"]), strategy="ddp")
 
 
-def test_a_rank_does_not_wait_for_a_dead_peer(tmp_path):
+def test_a_rank_does_not_wait_for_a_dead_rank(tmp_path):
     outcomes = ranks.launch(2, fit_and_lose_rank_1, tmp_path, timeout=60)
     assert [outcome.exitcode for outcome in outcomes] == [1, -9]
     assert verdict(tmp_path) == [("killed", [1])]
@@ -164,6 +168,35 @@ def test_a_failure_waits_for_a_background_save_unless_that_is_stuck(seconds, sav
     outcomes = ranks.launch(2, fail_during_a_background_save, tmp_path, seconds, save_limit, timeout=60)
     assert all(outcome.exitcode for outcome in outcomes)
     assert (tmp_path / "step=2.ckpt/checkpoint.json").exists() == (seconds < save_limit)
+
+
+@pytest.mark.parametrize(
+    ("write", "is_save"),
+    [
+        (lambda path: storage.write_file(path, b"ours"), True),
+        (lambda path: TorchCheckpointIO().save_checkpoint({}, path), True),
+        (lambda path: path.write_text("a logger's"), False),
+    ],
+)
+def test_a_save_in_another_thread_is_known_by_its_stack(write, is_save, tmp_path):
+    inside, seen = threading.Barrier(2, timeout=30), threading.Event()
+
+    class HeldUp(type(tmp_path)):
+        def __fspath__(self):
+            if not seen.is_set():
+                inside.wait()
+                seen.wait()
+            return str(self)
+
+    watching = recorder.Recorder(tmp_path / "crash_reports/run", 0, 1, torch.device("cpu"))
+    (thread := threading.Thread(target=write, args=[HeldUp(tmp_path / "file")])).start()
+    try:
+        inside.wait()
+        assert watching.is_saving_in_background() == is_save
+    finally:
+        seen.set()
+        thread.join()
+        watching.finish()
 
 
 def fit_beside_a_stale_record(folder):

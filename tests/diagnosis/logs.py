@@ -1,6 +1,6 @@
 """Pieces from which the tests write logs, and a way to diagnose one without a file."""
 
-from lightning_safety.diagnosis.evidence import Job
+from lightning_safety.diagnosis.evidence import JobSettings
 from lightning_safety.diagnosis.logs.scan import LogReader
 from lightning_safety.diagnosis.ranking import rank_findings
 
@@ -9,7 +9,7 @@ TIME_LIMIT = "slurmstepd: error: *** JOB 4410 ON gpu7 CANCELLED AT 2025-03-02T10
 
 
 def findings(log, block=2**20):
-    data, job = log.encode() if isinstance(log, str) else log, Job()
+    data, job = log.encode() if isinstance(log, str) else log, JobSettings()
     blocks = (data[start : start + block] for start in range(0, len(data), block))
     return rank_findings(LogReader(job).read(blocks), job)
 

@@ -149,7 +149,7 @@ def test_a_loaders_timeout_is_a_stall_of_its_own_rank():
     assert verdict("world_size: 2\n" + log + timeout(1)) == [("hang", [0])]
 
 
-def test_a_rank_that_was_terminated_first_outranks_its_peers_echoes():
+def test_a_rank_that_was_terminated_first_outranks_the_others_echoes():
     assert verdict(traceback(CLOSED, 0) + summary(1, -15)) == [("preempted", [1])]
 
 

@@ -97,8 +97,8 @@ class Tuned(L.LightningModule):
             fully_shard(self.model, mesh=data)
 
     def train_dataloader(self):
-        place = getattr(self.trainer.strategy, "distributed_sampler_kwargs", {"rank": 0, "num_replicas": 1})
-        shares = [batch[place["rank"] :: place["num_replicas"]] for batch in self.batches]
+        sampling = getattr(self.trainer.strategy, "distributed_sampler_kwargs", {"rank": 0, "num_replicas": 1})
+        shares = [batch[sampling["rank"] :: sampling["num_replicas"]] for batch in self.batches]
         return DataLoader(shares, batch_size=None, collate_fn=default_collate)
 
     def training_step(self, batch, batch_idx):

@@ -15,7 +15,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities import rank_zero_warn
 
-from lightning_safety.callbacks._shared.protocol import StepControl
+from lightning_safety.callbacks._shared.protocol import step_control
 from lightning_safety.checkpoint.finite import NonFiniteError, nan_in_trained_weights
 from lightning_safety.checkpoint.storage import folder
 from lightning_safety.checkpoint.storage.trial import trial_room
@@ -23,32 +23,27 @@ from lightning_safety.compat.lightning.checkpoints import last_in_folder, model_
 from lightning_safety.compat.lightning.signals import has_last
 
 _follow_the_logger: WeakSet[ModelCheckpoint] = WeakSet()
-# What ckpt_path="last" saw in the stand-in's folder: an earlier stop of this run, even if it then chose a later save.
+# What ckpt_path="last" saw in the fallback's folder: an earlier stop of this run, even if it then chose a later save.
 _earlier_stop: WeakKeyDictionary[Trainer, str] = WeakKeyDictionary()
 
 
-def lasting_keepers(trainer: Trainer) -> list[ModelCheckpoint]:
+def lasting_callbacks(trainer: Trainer) -> list[ModelCheckpoint]:
     """The callbacks whose folder is the same in the next run. This can be told only before their first ``setup``."""
-    keepers = model_checkpoints(trainer)
-    _follow_the_logger.update(keeper for keeper in keepers if keeper.dirpath is None and trainer.loggers)
-    return [keeper for keeper in keepers if keeper not in _follow_the_logger]
+    callbacks = model_checkpoints(trainer)
+    _follow_the_logger.update(callback for callback in callbacks if callback.dirpath is None and trainer.loggers)
+    return [callback for callback in callbacks if callback not in _follow_the_logger]
 
 
-def stand_in_keeper(trainer: Trainer) -> ModelCheckpoint | None:
-    """One for ``default_root_dir/checkpoints``, unless the Trainer has a lasting one of its own."""
-    return None if lasting_keepers(trainer) else ModelCheckpoint(f"{trainer.default_root_dir}/checkpoints")
-
-
-def extra_keepers(trainer: Trainer) -> list[ModelCheckpoint]:
+def extra_callbacks(trainer: Trainer) -> list[ModelCheckpoint]:
     """Where else ``ckpt_path="last"`` has to look.
 
     A checkpoint in a folder that stays may have been overtaken by a run that saved under its logger's version.
     """
-    extra = [stand_in] if (stand_in := stand_in_keeper(trainer)) else []
-    if stand_in:
-        _earlier_stop[trainer] = last_in_folder(stand_in)
-    follows = any(keeper in _follow_the_logger for keeper in trainer.checkpoint_callbacks)
-    if not (follows and any(has_last(keeper, trainer) for keeper in extra + lasting_keepers(trainer))):
+    extra = [fallback] if (fallback := _fallback(trainer)) else []
+    if fallback:
+        _earlier_stop[trainer] = last_in_folder(fallback)
+    follows = any(callback in _follow_the_logger for callback in trainer.checkpoint_callbacks)
+    if not (follows and any(has_last(callback, trainer) for callback in extra + lasting_callbacks(trainer))):
         return extra
     root = f"{trainer.loggers[0].save_dir or trainer.default_root_dir}/{trainer.loggers[0].name}"
     versions = files.ls(root, detail=False) if (files := get_filesystem(root)).isdir(root) else []
@@ -57,7 +52,7 @@ def extra_keepers(trainer: Trainer) -> list[ModelCheckpoint]:
 
 def warn_if_a_stop_cannot_save(trainer: Trainer) -> None:
     """For before step 1. It is no error, since a run that is never stopped does not need the folder."""
-    parent = os.fspath(_keeper_of_last(trainer).dirpath or "")
+    parent = os.fspath(_owner_of_last(trainer).dirpath or "")
     if trainer.is_global_zero and parent and "://" not in parent:
         try:
             with trial_room(Path(parent)):
@@ -71,38 +66,43 @@ def save_last(trainer: Trainer) -> str:
 
     It takes the place of this run's earlier one, and the callback's next takes its place, so that stops do not pile up.
     """
-    if not isinstance(trainer.precision_plugin, StepControl):  # our strategy checks every save
+    if not step_control(trainer):  # our strategy checks every save
         _refuse_nan(trainer)
-    keeper = _keeper_of_last(trainer)
+    callback = _owner_of_last(trainer)
     figures = trainer.callback_metrics | {
         "epoch": torch.tensor(trainer.current_epoch),
         "step": torch.tensor(trainer.global_step),
     }
     resumed = os.fspath(trainer.ckpt_path or "")  # after a requeue, a link to the one that the stop saved
-    names = [keeper.last_model_path, resumed, os.path.realpath(resumed), _earlier_stop.get(trainer, "")]
+    names = [callback.last_model_path, resumed, os.path.realpath(resumed), _earlier_stop.get(trainer, "")]
     own = trainer.strategy.broadcast([_absolute(path) for path in names if path])
-    for version in itertools.chain([None], itertools.count(keeper.STARTING_VERSION)):
-        path = keeper.format_checkpoint_name(figures, keeper.CHECKPOINT_NAME_LAST, version)
-        if _absolute(path) in own or not keeper.file_exists(path, trainer):
+    for version in itertools.chain([None], itertools.count(callback.STARTING_VERSION)):
+        path = callback.format_checkpoint_name(figures, callback.CHECKPOINT_NAME_LAST, version)
+        if _absolute(path) in own or not callback.file_exists(path, trainer):
             break
-    previous, keeper.last_model_path = keeper.last_model_path, path
+    previous, callback.last_model_path = callback.last_model_path, path
     try:
         _save_over(trainer, path)
     except Exception:
-        keeper.last_model_path = previous
+        callback.last_model_path = previous
         raise
     if previous and previous != path and Path(previous).parent == Path(path).parent:  # the name holds the step
         trainer.strategy.remove_checkpoint(previous)
     return path
 
 
-def _keeper_of_last(trainer: Trainer) -> ModelCheckpoint:
-    return stand_in_keeper(trainer) or max(lasting_keepers(trainer), key=lambda keeper: bool(keeper.save_last))
+def _fallback(trainer: Trainer) -> ModelCheckpoint | None:
+    """One for ``default_root_dir/checkpoints``, unless the Trainer has a lasting one of its own."""
+    return None if lasting_callbacks(trainer) else ModelCheckpoint(f"{trainer.default_root_dir}/checkpoints")
+
+
+def _owner_of_last(trainer: Trainer) -> ModelCheckpoint:
+    return _fallback(trainer) or max(lasting_callbacks(trainer), key=lambda callback: bool(callback.save_last))
 
 
 def _save_over(trainer: Trainer, path: str) -> None:
     """Replace a link itself. Other strategies would write through it, over a checkpoint that is to be kept."""
-    if isinstance(trainer.precision_plugin, StepControl) or not trainer.strategy.broadcast(Path(path).is_symlink()):
+    if step_control(trainer) or not trainer.strategy.broadcast(Path(path).is_symlink()):
         trainer.save_checkpoint(path, weights_only=False)
         return
     draft = None

@@ -11,14 +11,14 @@ from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.utilities import rank_zero_info
 from typing_extensions import override
 
-from lightning_safety.callbacks._shared.last_checkpoint import extra_keepers, lasting_keepers
-from lightning_safety.callbacks._shared.protocol import StepControl
+from lightning_safety.callbacks._shared import last_checkpoint
+from lightning_safety.callbacks._shared.protocol import step_control
 from lightning_safety.callbacks._shared.stopping import Stop, stop_together
-from lightning_safety.compat.lightning import steps as lightning_steps
+from lightning_safety.compat.lightning import steps
 from lightning_safety.compat.lightning.signals import widen_search_for_last
 from lightning_safety.distributed.host_group import HostGroup
 
-Report = dict[str, float]
+RankReport = dict[str, float]
 UNKNOWN = math.nan
 STATE_VERSION = 1
 
@@ -42,18 +42,18 @@ class Monitor(Callback):
     """
 
     def __init__(self) -> None:
-        self._channel: HostGroup | None = None
+        self._hosts: HostGroup | None = None
         self._until_the_end = ExitStack()
         self._explained: set[str] = set()
 
     def _begin(self, trainer: Trainer) -> None:
         """Set up for one ``fit``. What has to be undone goes on ``_until_the_end``."""
 
-    def _report(self, step: Step) -> Report:
+    def _report(self, step: Step) -> RankReport:
         """What this rank saw. Every rank gives the same keys, with ``UNKNOWN`` where it has no value."""
         return {}
 
-    def _review(self, step: Step, reports: list[Report]) -> None:
+    def _review(self, step: Step, reports: list[RankReport]) -> None:
         """Read every rank's report, and set the step's ``metrics`` and ``stop``."""
 
     def _summary(self) -> str | None:
@@ -62,23 +62,23 @@ class Monitor(Callback):
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        lasting_keepers(trainer)  # while they can be told from the others
+        last_checkpoint.lasting_callbacks(trainer)  # while they can be told from the others
 
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         first = _monitors(trainer)[0]
-        self._channel = HostGroup(lightning_steps.collective_timeout(trainer)) if self is first else first._channel
+        self._hosts = HostGroup(steps.collective_timeout(trainer)) if self is first else first._hosts
         self._begin(trainer)
 
     @override
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if self is not _monitors(trainer)[-1] or lightning_steps.is_accumulating(trainer):
+        if self is not _monitors(trainer)[-1] or steps.is_accumulating(trainer):
             return
-        number, interval = lightning_steps.logger_step(trainer), trainer.log_every_n_steps  # type: ignore[attr-defined]
+        number, interval = steps.logger_step(trainer), trainer.log_every_n_steps  # type: ignore[attr-defined]
         step = Step(trainer, number, is_logged=interval > 0 and (number + 1) % interval == 0)
-        self._confer(step)
+        self._exchange_reports(step)
         if step.stop is not None:
             # The step is whole only when everyone has seen it end: a later hook may keep an average of the weights.
             callbacks = _callbacks(trainer)
@@ -86,21 +86,21 @@ class Monitor(Callback):
                 if not isinstance(callback, Checkpoint):
                     callback.on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
             pl_module.on_train_batch_end(outputs, batch, batch_idx)
-            if not isinstance(trainer.precision_plugin, StepControl):  # our strategy keeps its own place
-                lightning_steps.count_batch_as_done(trainer)
+            if not step_control(trainer):  # our strategy keeps its own resume state
+                steps.count_batch_as_done(trainer)
             stop_together(trainer, step.stop)
 
     @override
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self is _monitors(trainer)[-1]:
-            step = Step(trainer, lightning_steps.logger_step(trainer) - 1, is_logged=False, is_final=True)
-            self._confer(step)
+            step = Step(trainer, steps.logger_step(trainer) - 1, is_logged=False, is_final=True)
+            self._exchange_reports(step)
             if step.stop is not None:
                 stop_together(trainer, step.stop)
 
     @override
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._channel is not None and (line := self._summary()):
+        if self._hosts is not None and (line := self._summary()):
             rank_zero_info(line)
         self._end()
 
@@ -109,14 +109,14 @@ class Monitor(Callback):
         self._end()
 
     def _end(self) -> None:
-        self._channel = None
+        self._hosts = None
         self._until_the_end.close()
 
-    def _confer(self, step: Step) -> None:
-        assert self._channel is not None
+    def _exchange_reports(self, step: Step) -> None:
+        assert self._hosts is not None
         monitors = _monitors(step.trainer)
         own = [monitor._report(step) for monitor in monitors]
-        ranks = [iter(values) for values in self._channel.exchange([v for report in own for v in report.values()])]
+        ranks = [iter(values) for values in self._hosts.exchange([v for report in own for v in report.values()])]
         for monitor, keys in zip(monitors, own, strict=True):
             monitor._review(step, [{key: next(values) for key in keys} for values in ranks])
         if step.is_logged:
@@ -174,4 +174,4 @@ def _log(step: Step) -> None:
     step.trainer.logged_metrics.update(zip(metrics, values, strict=True))
 
 
-widen_search_for_last(lambda trainer: extra_keepers(trainer) if _monitors(trainer) else [])
+widen_search_for_last(lambda trainer: last_checkpoint.extra_callbacks(trainer) if _monitors(trainer) else [])

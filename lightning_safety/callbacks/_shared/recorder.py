@@ -99,7 +99,7 @@ class Recorder:
             if not record.errors:
                 frame = sys._current_frames().get(self._training_thread) if record.idle >= record.interval else None
                 record.stack = _frames(traceback.walk_stack(frame))[::-1] if frame else []
-            with suppress(OSError, ValueError, KeyError):
+            with suppress(*host_memory.UNREADABLE):
                 pool = host_memory.tightest_pool(self._cgroups)
                 record.memory = record.memory | {"host_used_gib": pool.used / GIB, "host_limit_gib": pool.limit / GIB}
             with suppress(OSError):
@@ -117,9 +117,10 @@ class Recorder:
 
         Only their stacks can tell, since no hook and no strategy reports the end of such a save.
         """
+        ours = f"{checkpoint.__name__}."
         tops = (frame for thread, frame in sys._current_frames().items() if thread != self._training_thread)
         return any(
-            frame.f_code.co_name == "save_checkpoint" or frame.f_globals.get("__package__") == checkpoint.__name__
+            frame.f_code.co_name == "save_checkpoint" or str(frame.f_globals.get("__name__")).startswith(ours)
             for top in tops
             for frame, _ in traceback.walk_stack(top)
         )
@@ -231,7 +232,7 @@ def _chain(error: BaseException) -> list[BaseException]:
 
 
 def _frames(walk: Iterable[tuple[FrameType, int]]) -> list[str]:
-    """Places only: lines of source may hold secrets."""
+    """Locations only: lines of source may hold secrets."""
     return [f"{frame.f_code.co_filename}:{line} in {frame.f_code.co_name}" for frame, line in walk]
 
 

@@ -7,7 +7,6 @@ import secrets
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import is_dataclass
 from datetime import datetime, timezone
 from functools import partial
 from itertools import count
@@ -20,6 +19,7 @@ from lightning.pytorch.trainer.states import TrainerFn
 from torch.multiprocessing.spawn import ProcessException, ProcessRaisedException
 from typing_extensions import override
 
+from lightning_safety.callbacks._shared.protocol import step_control
 from lightning_safety.callbacks._shared.recorder import START_UP, Recorder
 from lightning_safety.compat.intercept import intercepted
 from lightning_safety.compat.torch.distributed import first_proposal
@@ -63,7 +63,7 @@ class RecordingCallback(Callback):
 
     @override
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        recorder_of(trainer).record.layout = _layout(trainer)  # the strategy has only now settled it
+        recorder_of(trainer).record.layout = _layout(trainer)  # the strategy has only now decided on it
 
     def _after_failure(self, recorder: Recorder, exception: BaseException) -> None:
         """The rank's last record has been written."""
@@ -165,9 +165,9 @@ def _run_name(trainer: Trainer) -> str:
 
 
 def _layout(trainer: Trainer) -> dict[str, str | int]:
-    options = getattr(trainer.precision_plugin, "options", None)  # our strategy's
     layout = {"strategy": type(trainer.strategy).__name__, "precision": trainer.precision, "nodes": trainer.num_nodes}
-    layout |= vars(options) if is_dataclass(options) else {}
+    if control := step_control(trainer):
+        layout |= vars(control.options)
     return {name: value for name, value in layout.items() if isinstance(value, str | int)}
 
 

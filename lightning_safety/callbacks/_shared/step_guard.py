@@ -1,6 +1,5 @@
 """Leaving out an optimizer step without a trace, under any strategy."""
 
-import math
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -11,7 +10,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_safety.callbacks._shared.protocol import StepControl
+from lightning_safety.callbacks._shared.protocol import step_control
 from lightning_safety.compat.intercept import intercepted
 from lightning_safety.compat.torch.gradients import (
     can_skip_on,
@@ -39,8 +38,7 @@ class StepGuard:
         self._trainer = trainer
         self._until_the_end = until_the_end
         self._until_batch_end = until_the_end.enter_context(ExitStack())
-        plugin = trainer.precision_plugin
-        self._control = plugin if isinstance(plugin, StepControl) else None
+        self._control = step_control(trainer)
         self._guarded: list[Optimizer] = []
         self._measured: Optimizer | None = None
         self._skipping: Optimizer | None = None
@@ -49,14 +47,14 @@ class StepGuard:
         self._names: dict[Tensor, str] = {}
         self._unclipped: dict[Optimizer, GradientNorms] = {}
         if not trainer.lightning_module.automatic_optimization:
-            until_the_end.enter_context(intercepted(plugin, "clip_gradients", self._clip))
+            until_the_end.enter_context(intercepted(trainer.precision_plugin, "clip_gradients", self._clip))
         self._shard_counts = flat_shard_counts(trainer.model or trainer.lightning_module)
         self._norm_layers = [m for m in trainer.lightning_module.modules() if getattr(m, "track_running_stats", False)]
         self._good_statistics = [buffer.clone() for buffer in self._statistics()]
 
     @property
     def loss_scale(self) -> float | None:
-        scaler = getattr(self._trainer.precision_plugin, "scaler", None)
+        scaler = getattr(self._trainer.precision_plugin, "scaler", None)  # as in Lightning's ``MixedPrecision``
         return scaler.get_scale() if scaler is not None and scaler.is_enabled() else None
 
     def batch_begins(self) -> None:
@@ -123,8 +121,8 @@ class StepGuard:
         """Under manual optimization, clipping comes before ``on_before_optimizer_step``, and before unscaling."""
         own = getattr(optimizer, "optimizer", optimizer)  # out of Lightning's wrapper
         if own in self._guarded and own not in self._unclipped:
-            if self._control is not None:  # any clipping first brings the gradients to their true size
-                self._trainer.precision_plugin.clip_grad_by_value(own, math.inf)
+            if self._control is not None:
+                self._control.unscale_gradients(own)
             self._unclipped[own] = self._measure(own, is_scaled=True)
         clip(optimizer, *args, **kwargs)
 

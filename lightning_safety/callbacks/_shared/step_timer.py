@@ -9,7 +9,7 @@ import torch
 from lightning.pytorch import Trainer
 
 from lightning_safety.compat.intercept import intercepted
-from lightning_safety.compat.lightning import steps as lightning_steps
+from lightning_safety.compat.lightning.steps import around_fetch, interruptions
 from lightning_safety.measure.timing import Arrivals, Stopwatch
 
 
@@ -24,12 +24,12 @@ class StepTimer:
         self._steps, self._waiting, self._asked_at = 0, 0.0, 0.0
         self._awaits_forward = False
         self._forward_hooks = until_the_end.enter_context(ExitStack())
-        before_fetch, after_fetch = lightning_steps.around_fetch(trainer)
+        before_fetch, after_fetch = around_fetch(trainer)
         until_the_end.enter_context(intercepted(*before_fetch, self._fetch_begins))
         until_the_end.enter_context(intercepted(*after_fetch, self._fetch_ends))
-        # By ``on_before_backward``, our strategy has made the ranks meet.
+        # Not ``on_before_backward``: by then, a strategy may have made the ranks wait for each other.
         until_the_end.enter_context(intercepted(trainer.strategy, "backward", self._backward))
-        for method in lightning_steps.interruptions(trainer):
+        for method in interruptions(trainer):
             until_the_end.enter_context(intercepted(*method, self._interruption))
 
     @property

@@ -10,6 +10,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lightning_safety.callbacks._shared.last_checkpoint import save_last
+from lightning_safety.callbacks._shared.protocol import step_control
 from lightning_safety.checkpoint.finite import NonFiniteError
 from lightning_safety.compat.lightning.checkpoints import is_for_requeue
 from lightning_safety.compat.lightning.signals import next_requeue_path
@@ -47,7 +48,8 @@ def stop_together(trainer: Trainer, stop: Stop) -> None:
     if stop.save:
         if trainer.is_global_zero:  # said first, since the save may be what is killed
             log.warning("%s Saving a checkpoint.", message)
-        trainer.should_stop = True  # so that the save is finished, and not left to the background
+        if control := step_control(trainer):
+            control.save_in_foreground()
         try:
             path = save_last(trainer)
         except NonFiniteError as refusal:  # on all ranks. The run still ends for its own reason, and is not requeued.

@@ -2,16 +2,16 @@
 
 import math
 
-import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from lightning_safety.callbacks._shared.stopping import Stop
+from lightning_safety.compat.lightning.checkpoints import model_checkpoints
 from lightning_safety.compat.torch.gradients import unwrapped_name
-from lightning_safety.distributed.host_group import name_ranks
-from lightning_safety.measure.gradients import local
+from lightning_safety.diagnosis.ranks import name_ranks
+from lightning_safety.measure.finite import find_non_finite
 
 ALL_FINITE = -1
 
@@ -26,15 +26,16 @@ class WeightGuard:
         self._has_stopped = False
 
     def batch_begins(self) -> None:
-        for weight in self._weights():
-            if id(weight) not in self._began_finite:  # callbacks may unfreeze more at any time
-                self._began_finite[id(weight)] = _is_finite(weight)
+        # Callbacks may unfreeze more at any time.
+        new = {id(weight): weight for weight in self._weights() if id(weight) not in self._began_finite}
+        self._began_finite |= dict.fromkeys(new, True) | dict.fromkeys(find_non_finite(new), False)
         self.note_savers()
 
     def first_bad(self) -> int:
-        """The position of the first bad weight, or ``ALL_FINITE``. This reads them all, and waits for the device."""
-        for position, weight in enumerate(self._weights()):
-            if not _is_finite(weight) and (self._began_finite.get(id(weight), True) or local(weight).isnan().any()):
+        """The position of the first bad weight, or ``ALL_FINITE``. This reads them all, with one wait."""
+        weights = self._weights()
+        for position, kind in find_non_finite(dict(enumerate(weights))).items():
+            if kind == "NaN" or self._began_finite.get(id(weights[position]), True):
                 return position
         return ALL_FINITE
 
@@ -60,7 +61,7 @@ class WeightGuard:
         return Stop("non_finite", list(found), message, save=False)
 
     def note_savers(self) -> None:
-        savers = (saver for saver in self._trainer.checkpoint_callbacks if isinstance(saver, ModelCheckpoint))
+        savers = model_checkpoints(self._trainer)
         self._saver_states = [(s, s.state_dict() | {"best_k_models": dict(s.best_k_models)}) for s in savers]
 
     def take_back_save(self) -> None:
@@ -85,9 +86,3 @@ class WeightGuard:
         return [
             weight for group in groups for weight in group["params"] if weight.requires_grad and not is_lazy(weight)
         ]
-
-
-@torch.no_grad()
-def _is_finite(weight: Tensor) -> bool:
-    values = local(weight)
-    return bool(values.sum().isfinite() or values.isfinite().all())  # a sum takes one pass, but may overflow

@@ -8,7 +8,8 @@ from pathlib import Path
 from lightning_safety.checkpoint.contents import OPTIMIZERS, rank_file
 from lightning_safety.checkpoint.load import read_entries
 from lightning_safety.checkpoint.storage.manifest import DATA_PATTERN, MANIFEST, Manifest
-from lightning_safety.distributed.host_group import HostGroup, name_ranks, ranks_by
+from lightning_safety.diagnosis.ranks import name_ranks
+from lightning_safety.distributed.host_group import HostGroup, ranks_by
 
 
 def newest(folders: Iterable[Path]) -> tuple[Path | None, list[str]]:

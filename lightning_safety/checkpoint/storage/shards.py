@@ -8,21 +8,15 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed.checkpoint as dcp
-from torch.distributed.tensor import DTensor
 
 from lightning_safety.checkpoint.storage.pickles import DataUnpickler
 from lightning_safety.compat.torch.checkpoint import file_of, local_region, part_of_plan
+from lightning_safety.compat.torch.dtensor import local
 from lightning_safety.distributed.host_group import HostGroup
 
 T = TypeVar("T")
 INDEX = ".metadata"
 FILE_BYTES = 2**30
-
-
-def local(tensor: torch.Tensor) -> torch.Tensor:
-    """This rank's part of ``tensor``, sharing its memory."""
-    tensor = tensor.detach()
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 def fill(target: torch.Tensor, whole: torch.Tensor) -> torch.Tensor:
@@ -91,8 +85,8 @@ class Shards:
     def __contains__(self, key: str) -> bool:
         return key in self._index.state_dict_metadata
 
-    def outline(self, key: str) -> torch.Tensor:
-        """A meta tensor of the stored shape and type."""
+    def meta_tensor(self, key: str) -> torch.Tensor:
+        """Of the stored shape and type."""
         stored = self._index.state_dict_metadata[key]
         return torch.empty(stored.size, dtype=stored.properties.dtype, device="meta")
 
@@ -105,6 +99,6 @@ class Shards:
             self._reader.read_data(replace(plan, items=[item]), planner).wait()
 
     def read(self, key: str) -> torch.Tensor:
-        whole = torch.empty_like(self.outline(key), device="cpu")
+        whole = torch.empty_like(self.meta_tensor(key), device="cpu")
         self.read_into({key: whole})
         return whole

@@ -32,13 +32,13 @@ def cluster_environment(trainer: Trainer) -> Any:
     return trainer._accelerator_connector.cluster_environment
 
 
-def has_last(keeper: ModelCheckpoint, trainer: Trainer) -> bool:
+def has_last(callback: ModelCheckpoint, trainer: Trainer) -> bool:
     """Whether ``ckpt_path="last"`` would find anything in this callback's folder."""
-    return bool(keeper._find_last_checkpoints(trainer))
+    return bool(callback._find_last_checkpoints(trainer))
 
 
-def widen_search_for_last(extra_keepers: Callable[[Trainer], Sequence[Callback]]) -> None:
-    """Have ``ckpt_path="last"`` also look in the folder of each ``ModelCheckpoint`` that ``extra_keepers`` gives.
+def widen_search_for_last(extra: Callable[[Trainer], Sequence[Callback]]) -> None:
+    """Have ``ckpt_path="last"`` also look in the folder of each ``ModelCheckpoint`` that ``extra`` gives.
 
     This is done to the class, since the path is resolved before any hook of a callback.
     """
@@ -48,7 +48,7 @@ def widen_search_for_last(extra_keepers: Callable[[Trainer], Sequence[Callback]]
     def parse_widely(connector: Any, state_fn: Any, ckpt_path: Any, *args: Any, **kwargs: Any) -> Any:
         trainer, callbacks = connector.trainer, connector.trainer.callbacks
         if ckpt_path == "last":
-            trainer.callbacks = [*callbacks, *extra_keepers(trainer)]
+            trainer.callbacks = [*callbacks, *extra(trainer)]
         try:
             return parse(connector, state_fn, ckpt_path, *args, **kwargs)
         finally:

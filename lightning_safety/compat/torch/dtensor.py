@@ -34,6 +34,11 @@ def spread_like(whole: Tensor, like: DTensor) -> DTensor:
     return spread  # type: ignore[return-value]
 
 
+def local(tensor: Tensor) -> Tensor:
+    """This rank's part of a tensor. It shares its memory, and is outside autograd."""
+    return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
+
+
 def full(tensor: Tensor) -> Tensor:
     """The whole of a tensor, on the device of its mesh even if it is offloaded. A collective call."""
     return tensor.to(tensor.device_mesh.device_type).full_tensor() if isinstance(tensor, DTensor) else tensor
@@ -67,22 +72,22 @@ def _set_data(self: DTensor, new: Tensor) -> None:
     if not (isinstance(new, DTensor) and (new.device_mesh, new.placements) == (self.device_mesh, self.placements)):
         new = spread_like(full(new), self)
     # The old contents are let go of, not overwritten: the caller may keep them, to put them back later.
-    local = new._local_tensor.detach().to(self._local_tensor.device)
-    self._local_tensor = local if record is None else _adopt(record, local)
+    part = new._local_tensor.detach().to(self._local_tensor.device)
+    self._local_tensor = part if record is None else _adopt(record, part)
     torch.autograd.graph.increment_version(self)
     return None
 
 
-def _adopt(record: Any, local: Tensor) -> Tensor:
+def _adopt(record: Any, part: Tensor) -> Tensor:
     """FSDP sends a flat buffer, padded to the size of the largest shard, of which the local part is a view."""
     size, dim = record.padded_sharded_param_size, record.fsdp_placement.dim
-    fits = local.is_contiguous() and local.untyped_storage().nbytes() == size.numel() * local.itemsize
-    if fits and not local.storage_offset() and (local.is_pinned() or not record.pin_memory):
-        record._sharded_param_data = local.as_strided((size.numel(),), (1,))
-        return local
-    padded = torch.zeros(size, dtype=local.dtype, device=local.device, pin_memory=record.pin_memory)
+    fits = part.is_contiguous() and part.untyped_storage().nbytes() == size.numel() * part.itemsize
+    if fits and not part.storage_offset() and (part.is_pinned() or not record.pin_memory):
+        record._sharded_param_data = part.as_strided((size.numel(),), (1,))
+        return part
+    padded = torch.zeros(size, dtype=part.dtype, device=part.device, pin_memory=record.pin_memory)
     record._sharded_param_data = padded.view(-1)
-    return padded.narrow(dim, 0, local.shape[dim]).copy_(local) if local.numel() else local
+    return padded.narrow(dim, 0, part.shape[dim]).copy_(part) if part.numel() else part
 
 
 class Watched(nn.Parameter):

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from lightning_safety.diagnosis.evidence import Weight
+from lightning_safety.diagnosis.ranks import RANKS_PATTERN
 
 # Every repeat is bounded, so that no input takes more than linear time.
 _PLACEHOLDERS = {
     " ": r"\W{1,80}",
     " * ": r"(?s:.{1,500}?)",
     "#": r"\d{1,20}",
-    "{ranks}": r"(?P<ranks>\d{1,7}(?:, \d{1,7}){0,63})",
+    "{ranks}": f"(?P<ranks>{RANKS_PATTERN})",
 }
 _LETTERS_ONLY = bytes(byte if bytes([byte]).islower() else ord(" ") for byte in range(256))
 
@@ -29,7 +30,7 @@ class Signature:
     cause: str
     weight: Weight
     explains: tuple[str, ...] = ()
-    is_obituary: bool = False
+    is_termination: bool = False
 
     @cached_property
     def words(self) -> set[bytes]:

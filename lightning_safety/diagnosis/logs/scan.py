@@ -6,11 +6,12 @@ from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 
-from lightning_safety.diagnosis.evidence import Job, Sighting, Weight
+from lightning_safety.diagnosis.evidence import Evidence, JobSettings, Weight
 from lightning_safety.diagnosis.logs.lines import REACH, TRACEBACK, Line, exception_under
 from lightning_safety.diagnosis.logs.phrases import Catalogue, Signature
 from lightning_safety.diagnosis.logs.signatures import SIGNATURES, signatures_in
 from lightning_safety.diagnosis.logs.timeline import ALL_WELL, Finality, Sign, Timeline
+from lightning_safety.diagnosis.ranks import read_ranks
 
 MATCHES_READ = 10_000  # of one signature; past that it is a flood, of which each block's last few are enough
 _ANY_EXCEPTION = Signature("any exception that no signature knows", "exception", Weight.ERROR)
@@ -31,13 +32,13 @@ _SETTINGS = {
 class LogReader:
     """Reads a job's logs one after another, and notes in ``job`` the settings that they print."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: JobSettings) -> None:
         self.job = job
         self._sources = 0
         self._matches: Counter[Signature] = Counter()
 
-    def read(self, blocks: Iterable[bytes], rank: int | None = None) -> list[Sighting]:
-        """The sightings in one log. ``rank`` is whose log it is, if its name tells."""
+    def read(self, blocks: Iterable[bytes], rank: int | None = None) -> list[Evidence]:
+        """The evidence in one log. ``rank`` is whose log it is, if its name tells."""
         self._sources += 1
         log = _Log(self._sources, rank)
         for text, offset, fresh in _windows(blocks):
@@ -50,7 +51,7 @@ class LogReader:
             for line in self._exceptions(text, fresh):
                 log.note(_ANY_EXCEPTION, line, offset, None)
             log.note_progress(text, offset)
-        return log.sightings()
+        return log.evidence()
 
     def _some(self, signature: Signature, matches: Iterator[re.Match], fresh: range) -> list[re.Match]:
         first = list(islice(matches, MATCHES_READ - self._matches[signature]))
@@ -91,16 +92,16 @@ class _Log(Timeline):
             return
         speaker = line.rank(trust_labels=not self.has_rank_tags and self.rank is None)
         speaker = self.rank if speaker is None else speaker
-        ranks = tuple(map(int, named.split(b","))) if named else () if speaker is None else (speaker,)
+        ranks = read_ranks(named) if named else () if speaker is None else (speaker,)
         message = re.sub(rb"\d+", b"", line.rest[:80]) if signature is _ANY_EXCEPTION else None
         key = (signature, weight, ranks, message)
         if key not in self.signs:
             waiting = signature.cause == "hang" and weight > Weight.ERROR and not named
-            place = (self.source, offset + line.start)
+            position = (self.source, offset + line.start)
             quote = line.match if weight is Weight.CLUE else line.quote
             if signature is _ANY_EXCEPTION and (frame := line.innermost_frame):
                 quote += f"\nat {frame}"
-            first = Sighting(signature.cause, weight, quote, ranks, place, signature.explains, waiting, line.message)
+            first = Evidence(signature.cause, weight, quote, ranks, position, signature.explains, waiting, line.message)
             self.signs[key] = Sign(signature, first)
         sign = self.signs[key]
         sign.last, sign.count = offset + line.stop, sign.count + 1
@@ -114,7 +115,7 @@ def _weigh(signature: Signature, line: Line) -> Weight | None:
         return weight
     if line.is_mention or line.is_measurement or (signature.phrase.endswith("Killed\n") and not line.is_from_shell):
         return None
-    if signature.is_obituary:
+    if signature.is_termination:
         return weight
     # A stall or a stop is announced at any log level; an error is not.
     is_announcement = Weight.DEATH <= weight <= Weight.OUTSIDE and signature.cause != "network"
@@ -124,8 +125,8 @@ def _weigh(signature: Signature, line: Line) -> Weight | None:
 
 
 def _finality(signature: Signature, line: Line) -> Finality:
-    if signature.is_obituary:
-        return Finality.OBITUARY
+    if signature.is_termination:
+        return Finality.TERMINATED
     return Finality.UNCAUGHT if line.is_uncaught else Finality.RAISED if line.is_thrown else Finality.SAID
 
 

@@ -2,7 +2,7 @@
 
 from lightning_safety.diagnosis.evidence import Weight
 from lightning_safety.diagnosis.logs.phrases import Catalogue, Signature
-from lightning_safety.diagnosis.logs.termination_messages import OBITUARIES
+from lightning_safety.diagnosis.logs.termination_messages import TERMINATION_MESSAGES
 
 ROOT, ERROR, DEATH, SUSPECT = Weight.ROOT, Weight.ERROR, Weight.DEATH, Weight.SUSPECT
 OUTSIDE, ECHO, CLUE = Weight.OUTSIDE, Weight.ECHO, Weight.CLUE
@@ -235,6 +235,8 @@ PHRASES: dict[tuple[str, Weight], list[str]] = {
         "found invalid values * nan",
         "FloatingPointError",
         "steps in a row had a non-finite gradient",
+        "Stopped at global step #: the weights are non-finite",
+        "NonFiniteError",
     ],
     ("non_finite", SUSPECT): ["loss nan", "loss inf", "grad_norm nan", "grad norm nan"],
     ("killed", SUSPECT): ["KeyboardInterrupt"],
@@ -257,8 +259,8 @@ EXPLAINS: dict[tuple[str, Weight] | str, tuple[str, ...]] = {
 }
 
 SIGNATURES = [
-    Signature(phrase, *kind, EXPLAINS.get(phrase) or EXPLAINS.get(kind, ()), is_obituary=table is OBITUARIES)
-    for table in (PHRASES, OBITUARIES)
+    Signature(phrase, *kind, EXPLAINS.get(phrase) or EXPLAINS.get(kind, ()), is_termination)
+    for table, is_termination in ((PHRASES, False), (TERMINATION_MESSAGES, True))
     for kind, group in table.items()
     for phrase in group
 ]

@@ -7,7 +7,7 @@ _CHILD = f"rank {{ranks}} {CHILD_DIED}"
 _FIRST_FAILURE = "first observed failure * rank {ranks} (local_rank #) * exitcode"
 _CANCELLED = "CANCELLED AT #-#-#T#:#:#"
 
-OBITUARIES: dict[tuple[str, Weight], list[str]] = {
+TERMINATION_MESSAGES: dict[tuple[str, Weight], list[str]] = {
     ("host_oom", Weight.ROOT): [
         "oom-kill event",
         "oom_kill event",

@@ -6,7 +6,7 @@ from collections import deque
 from dataclasses import dataclass, replace
 from enum import IntEnum, auto
 
-from lightning_safety.diagnosis.evidence import Sighting, Weight
+from lightning_safety.diagnosis.evidence import Evidence, Weight
 from lightning_safety.diagnosis.logs.phrases import Signature
 from lightning_safety.diagnosis.logs.termination_messages import CHILD_DIED
 
@@ -31,15 +31,15 @@ class Finality(IntEnum):
     SAID = auto()  # a few steps, or any word of success
     RAISED = auto()  # many steps, or the framework's word of success
     UNCAUGHT = auto()  # both, since only a restart gets past it
-    OBITUARY = auto()  # nothing does
+    TERMINATED = auto()  # nothing does
 
 
 @dataclass
 class Sign:
-    """All the sightings of one kind in a log."""
+    """All the evidence of one kind in a log."""
 
     signature: Signature
-    first: Sighting
+    first: Evidence
     last: int = 0
     count: int = 0
     finality: Finality = Finality.SAID
@@ -61,10 +61,10 @@ class Timeline:
             for pattern, values in zip(_COUNTERS, self._counters, strict=True):
                 values.extend((offset + m.start(), m[1]) for m in deque(pattern.finditer(text), values.maxlen))
 
-    def sightings(self) -> list[Sighting]:
+    def evidence(self) -> list[Evidence]:
         """All that may have ended the job."""
-        obituaries = [sign for sign in self.signs.values() if sign.signature.is_obituary]
-        failed_at = max((sign.last for sign in obituaries if sign.first.cause != "preempted"), default=-1)
+        terminations = [sign for sign in self.signs.values() if sign.signature.is_termination]
+        failed_at = max((sign.last for sign in terminations if sign.first.cause != "preempted"), default=-1)
         signs = [
             replace(sign, first=replace(sign.first, weight=weight))
             for sign in self.signs.values()
@@ -79,7 +79,7 @@ class Timeline:
         steps = self._steps(sign.last, until)
         successes = {phrase for phrase, position in self._successes.items() if sign.last < position < until}
         ended_well, went_far = not successes.isdisjoint(_FRAMEWORK_ENDS), steps >= MANY_STEPS
-        if sign.finality is Finality.OBITUARY:
+        if sign.finality is Finality.TERMINATED:
             return weight
         if sign.finality is Finality.UNCAUGHT:
             return None if went_far and ended_well and not job_failed else weight
@@ -98,28 +98,28 @@ class Timeline:
         """Where a job died, was restarted and failed again, the signs of the second failure."""
         failures = (s.last for s in signs if s.first.weight <= Weight.SUSPECT or s.first.weight is Weight.OUTSIDE)
         latest = max(failures, default=-1)
-        deaths = (position for s in signs if s.signature.is_obituary for position in (s.first.place[1], s.last))
+        deaths = (position for s in signs if s.signature.is_termination for position in (s.first.position[1], s.last))
         restart = max((position for position in deaths if self._steps(position, latest) >= MANY_STEPS), default=-1)
         for sign in signs:
-            source, position = sign.first.place
+            source, position = sign.first.position
             if position <= restart:
-                sign.first = replace(sign.first, place=(source, sign.last))
+                sign.first = replace(sign.first, position=(source, sign.last))
         return [sign for sign in signs if sign.last > restart]
 
     def _steps(self, start: float, end: float) -> int:
-        return max(len({value for place, value in values if start < place < end}) for values in self._counters)
+        return max(len({value for position, value in values if start < position < end}) for values in self._counters)
 
 
-def _without_teardown(signs: list[Sign]) -> list[Sighting]:
+def _without_teardown(signs: list[Sign]) -> list[Evidence]:
     """Leave out what the scheduler or the launcher did to a job that was already lost."""
-    sightings = [sign.first for sign in signs]
-    calls = [s.place for s in sightings if s.cause == "preempted" and s.weight is Weight.OUTSIDE]
-    losses = [sign.first.place for sign in signs if sign.first.waiting or sign.signature.phrase == CHILD_DIED]
-    called, lost = (min(places, default=(math.inf,)) for places in (calls, losses))
+    evidence = [sign.first for sign in signs]
+    calls = [s.position for s in evidence if s.cause == "preempted" and s.weight is Weight.OUTSIDE]
+    losses = [sign.first.position for sign in signs if sign.first.waiting or sign.signature.phrase == CHILD_DIED]
+    called, lost = (min(positions, default=(math.inf,)) for positions in (calls, losses))
 
-    def is_teardown(sighting: Sighting) -> bool:
-        if sighting.place > called:
-            return sighting.weight > Weight.ERROR or bool(_HELPER_GONE.search(sighting.quote))
-        return sighting.place > lost and (sighting.cause, sighting.weight) == ("host_oom", Weight.SUSPECT)
+    def is_teardown(item: Evidence) -> bool:
+        if item.position > called:
+            return item.weight > Weight.ERROR or bool(_HELPER_GONE.search(item.quote))
+        return item.position > lost and (item.cause, item.weight) == ("host_oom", Weight.SUSPECT)
 
-    return [sighting for sighting in sightings if not is_teardown(sighting)]
+    return [item for item in evidence if not is_teardown(item)]

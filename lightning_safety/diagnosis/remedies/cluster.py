@@ -85,7 +85,7 @@ REMEDIES = {
         ("Got completion from peer", "Got completion with error", "ibv_modify_qp"): (
             "The InfiniBand or RoCE cards cannot reach each other. At a job's start, set NCCL_IB_GID_INDEX to "
             "the RoCE v2 entry of `show_gids` (often 3), and NCCL_IB_HCA to the cards that are linked. If it ran for a "
-            "while, a peer died or a link dropped: set NCCL_IB_TIMEOUT=22, and exclude a node that is named again. "
+            "while, a rank died or a link dropped: set NCCL_IB_TIMEOUT=22, and exclude a node that is named again. "
             "NCCL_IB_DISABLE=1 gets by over TCP, slowly."
         ),
         ("Got async event port error",): (

@@ -14,8 +14,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_safety.compat.torch.autograd import scale_all
+from lightning_safety.compat.torch.dtensor import local
 from lightning_safety.distributed.mesh import Mesh
-from lightning_safety.measure.gradients import local
 
 
 @dataclass
@@ -70,7 +70,7 @@ class Window:
 
 
 def local_gradients(parameters: Iterable[Tensor]) -> list[Tensor]:
-    return [local(parameter.grad).detach() for parameter in parameters if parameter.grad is not None]
+    return [local(parameter.grad) for parameter in parameters if parameter.grad is not None]
 
 
 def scale_gradients(parameters: Iterable[Tensor], factor: Tensor) -> None:

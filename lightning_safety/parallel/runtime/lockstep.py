@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from lightning_safety.compat.torch import fsdp
 from lightning_safety.compat.torch.autograd import in_backward
-from lightning_safety.distributed.host_group import name_ranks
+from lightning_safety.diagnosis.ranks import name_ranks
 from lightning_safety.distributed.mesh import Mesh
 from lightning_safety.distributed.sync_check import Message, Phase, RanksOutOfStep, sync_check
 from lightning_safety.parallel.plan.structure import Stack

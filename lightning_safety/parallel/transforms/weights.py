@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from lightning_safety.compat.transformers.models import find_models, is_quantized
-from lightning_safety.distributed.host_group import name_ranks
+from lightning_safety.diagnosis.ranks import name_ranks
 from lightning_safety.distributed.mesh import Mesh
 from lightning_safety.distributed.sync_check import Message, Phase, as_bytes, checksum, sync_check
 from lightning_safety.parallel.options import Options

@@ -5,7 +5,7 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.strategies import DDPStrategy
 
 from lightning_safety.compat.intercept import intercepted
-from lightning_safety.compat.lightning import steps as lightning_steps
+from lightning_safety.compat.lightning import steps
 from tests.support import monitored
 from tests.support.monitored import Regression
 
@@ -15,15 +15,15 @@ class Position(Callback):
         self.steps = []
 
     def on_train_batch_end(self, trainer, *_):
-        if not lightning_steps.is_accumulating(trainer):
-            self.steps.append((lightning_steps.logger_step(trainer), lightning_steps.steps_left(trainer)))
+        if not steps.is_accumulating(trainer):
+            self.steps.append((steps.logger_step(trainer), steps.steps_left(trainer)))
 
 
 def test_steps_are_numbered_and_counted_down_with_a_short_last_window():
     trainer = monitored.trainer("one_device", [position := Position()], max_epochs=2, accumulate_grad_batches=2)
     trainer.fit(Regression(3))
     assert position.steps == [(0, 3), (1, 2), (2, 1), (3, 0)]
-    assert not lightning_steps.step_fetches_its_batches(trainer)
+    assert not steps.step_fetches_its_batches(trainer)
 
 
 class Validated(Regression):
@@ -35,7 +35,7 @@ def test_the_loop_calls_the_methods_that_we_intercept(tmp_path):
     calls, trainer = [], monitored.trainer("one_device", [], enable_checkpointing=True, num_sanity_val_steps=0)
     trainer.checkpoint_callback.dirpath = tmp_path
     with ExitStack() as stack:
-        for owner, name in [*lightning_steps.around_fetch(trainer), *lightning_steps.interruptions(trainer)]:
+        for owner, name in [*steps.around_fetch(trainer), *steps.interruptions(trainer)]:
 
             def note(method, *args, name=name, **kwargs):
                 calls.append(name)
@@ -49,4 +49,4 @@ def test_the_loop_calls_the_methods_that_we_intercept(tmp_path):
 
 def test_the_strategys_timeout_is_found():
     trainer = Trainer(strategy=DDPStrategy(timeout=timedelta(seconds=7)), accelerator="cpu", logger=False)
-    assert lightning_steps.collective_timeout(trainer) == timedelta(seconds=7)
+    assert steps.collective_timeout(trainer) == timedelta(seconds=7)

@@ -4,15 +4,14 @@ import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import FullyShardedDataParallel
 
-from lightning_safety.compat.torch import gradients as torch_gradients
-from lightning_safety.compat.torch import gradients as torch_optimizers
+from lightning_safety.compat.torch import gradients
 from tests.support import ranks
 
 
 def test_only_fused_optimizers_unscale_in_their_step():
     parameters = [torch.nn.Parameter(torch.ones(1))]
     optimizers = [torch.optim.AdamW(parameters, fused=fused) for fused in (True, False)]
-    assert [torch_gradients.unscales_in_step(optimizer) for optimizer in optimizers] == [True, False]
+    assert [gradients.unscales_in_step(optimizer) for optimizer in optimizers] == [True, False]
 
 
 def look_into_fsdp():
@@ -20,9 +19,9 @@ def look_into_fsdp():
     seen = []
     for keeps in (True, False):
         model = FullyShardedDataParallel(torch.nn.Linear(4, 3), device_id=torch.device("cpu"), use_orig_params=keeps)
-        counts, shapes = torch_gradients.flat_shard_counts(model), torch_gradients.unflattened_shapes(model)
+        counts, shapes = gradients.flat_shard_counts(model), gradients.unflattened_shapes(model)
         seen.append(
-            {torch_gradients.unwrapped_name(n): (counts[p], shapes and shapes[p]) for n, p in model.named_parameters()}
+            {gradients.unwrapped_name(n): (counts[p], shapes and shapes[p]) for n, p in model.named_parameters()}
         )
     return seen
 
@@ -32,11 +31,11 @@ def test_the_first_fsdps_names_shards_and_shapes_are_found():
 
 
 def test_fused_groups_are_split_by_mesh_for_the_step_alone(monkeypatch):
-    monkeypatch.setattr(torch_optimizers, "_TAKES_SEVERAL_MESHES", False)
+    monkeypatch.setattr(gradients, "_TAKES_SEVERAL_MESHES", False)
     weights = [torch.nn.Parameter(torch.ones(1)) for _ in range(3)]
     weights[1].device_mesh = "another"
     groups = [{"params": weights, "fused": True, "lr": 2}, {"params": weights, "fused": None, "lr": 3}]
     optimizer = SimpleNamespace(param_groups=groups)
-    with torch_optimizers.one_mesh_per_group(optimizer):
+    with gradients.one_mesh_per_group(optimizer):
         assert [(len(group["params"]), group["lr"]) for group in optimizer.param_groups] == [(2, 2), (1, 2), (3, 3)]
     assert optimizer.param_groups is groups
