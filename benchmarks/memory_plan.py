@@ -196,20 +196,20 @@ def train(case):
 
 
 def measure(record):
-    readings, running, turn = {}, {}, threading.Condition()
+    readings, running, gpu_freed = {}, {}, threading.Condition()
 
     def run(case):
         room = 1.1 * case.devices * ranks.run(1, predict, case)[0]["gpu_needed_gib"]
-        with turn:
-            turn.wait_for(lambda: sum(running.values()) + room < 76)
+        with gpu_freed:
+            gpu_freed.wait_for(lambda: sum(running.values()) + room < 76)
             running[case.name] = room
         try:
             readings[case.name] = ranks.run(case.devices, train, case)[0]
         finally:
-            with turn:
+            with gpu_freed:
                 del running[case.name]
                 record.write_text(json.dumps(dict(readings), indent=1, sort_keys=True) + "\n")
-                turn.notify_all()
+                gpu_freed.notify_all()
 
     with ThreadPoolExecutor(len(CASES)) as pool:
         list(pool.map(run, CASES))

@@ -1,6 +1,6 @@
 """Exact parallelism and safety callbacks for fine-tuning Hugging Face models with Lightning."""
 
-from lightning_safety.cli.startup import started_as_command
+from lightning_safety.cli import started_as_command
 
 # Python runs this file before the command line gets a word in, and ``diagnose`` must not wait seconds for torch. So
 # the commands import what they need themselves, and everyone else gets the public names and the strategy's name here.

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from lightning_safety.cli import main
+from lightning_safety.cli import main, started_as_command
 from lightning_safety.diagnosis import sources
 from lightning_safety.diagnosis.records import Record
 from tests.diagnosis.logs import CLOSED, out_of_memory, steps, traceback
@@ -52,8 +52,6 @@ def test_diagnose_reads_standard_input_without_importing_torch(started_as, tmp_p
     ],
 )
 def test_other_programs_get_the_whole_package(argv, orig_argv, monkeypatch):
-    from lightning_safety.cli.startup import started_as_command
-
     monkeypatch.setattr(sys, "argv", argv)
     monkeypatch.setattr(sys, "orig_argv", orig_argv)
     assert not started_as_command()

@@ -8,6 +8,7 @@ import sys, lightning.pytorch
 known = set(sys.modules)
 import lightning_safety
 assert "fsdp2_safe" in lightning.pytorch.strategies.StrategyRegistry
+assert "lightning_safety.cli.commands" not in sys.modules
 assert not [name for name in set(sys.modules) - known if name.split(".")[0] in ("transformers", "nemo", "peft")]
 """
     subprocess.run([sys.executable, "-c", program], check=True, timeout=120)

@@ -1,4 +1,4 @@
-"""The command line. Each command imports its work when it runs, so that none waits for another's libraries."""
+"""The commands. Each imports its work when it runs, so that none waits for another's libraries."""
 
 import io
 import reprlib
@@ -19,8 +19,7 @@ if TYPE_CHECKING:
 PROGRAM = "lightning-safety"
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    """Run one command, and return its status: 0, 1 for that command's "no", or 2 for a wrong call or bad input."""
+def run_command(arguments: Sequence[str] | None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # as on standard error: spell out what the locale cannot encode
         sys.stdout.reconfigure(errors="backslashreplace")
     parser = _OneLineParser(prog=PROGRAM, description="Tools for before and after a fine-tuning run.")
@@ -159,10 +158,10 @@ def _declare_plan(parser: ArgumentParser) -> None:
 
 def _plan(arguments: Namespace) -> int:
     limits.read_local_config(arguments.model)  # a refusal need not wait for torch
-    from lightning_safety.preflight.memory.job import GIB, OPTIMIZERS, Job
+    from lightning_safety.preflight.memory.job import GIB, OPTIMIZERS, PlannedJob
     from lightning_safety.preflight.memory.report import plan
 
-    job = Job(
+    job = PlannedJob(
         _layout(arguments, arguments.precision),
         devices=arguments.devices,
         gpu_bytes=arguments.gpu_memory * GIB,

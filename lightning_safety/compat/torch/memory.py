@@ -23,7 +23,7 @@ FSDP_NAMESPACES = ("fsdp", "c10d")  # our own collectives are the functional one
 
 
 @contextmanager
-def imagined_ranks(world_size: int) -> Iterator[None]:
+def fake_ranks(world_size: int) -> Iterator[None]:
     """Make this process rank 0 of a job whose collectives return at once."""
     dist.init_process_group("fake", rank=0, world_size=world_size, store=FakeStore())
     try:
@@ -54,6 +54,11 @@ def _grouped_product(left: Tensor, right: Tensor, offs: Any = None, *_: Any, **_
 def replace_tensors(module: nn.Module, change: Callable[[Tensor], Tensor]) -> None:
     """Put each parameter and buffer through ``change``, in the way that FSDP follows."""
     module._apply(change)
+
+
+def set_children(module: nn.Module, children: dict[str, nn.Module]) -> None:
+    """Give a shallow copy of a module a table of children that it does not share with the original."""
+    vars(module)["_modules"] = children
 
 
 def unfused_attention(*args: Any, **kwargs: Any) -> Tensor:

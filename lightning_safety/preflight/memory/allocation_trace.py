@@ -27,10 +27,10 @@ class Allocation:
 
 
 class TooManySteps(Exception):
-    """The ledger's deadline has passed."""
+    """The tracer's deadline has passed."""
 
 
-class Ledger:
+class AllocationTracer:
     """Follows every storage from the operator that makes it until its last tensor is gone."""
 
     def __init__(self, vocabulary: int | None) -> None:

@@ -1,4 +1,4 @@
-"""One rank's training step, through the real ``parallelize()``, on hollow tensors."""
+"""One rank's training step, through the real ``parallelize()``, on fake tensors."""
 
 import copy
 from collections import Counter
@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from lightning_safety.compat.torch.dtensor import local
 from lightning_safety.compat.torch.memory import replace_tensors
 from lightning_safety.distributed.mesh import build_mesh
 from lightning_safety.distributed.sync_check import Phase
-from lightning_safety.measure.gradients import local
 from lightning_safety.parallel.options import Options
 from lightning_safety.parallel.parallelize import parallelize
-from lightning_safety.preflight.memory.allocation_trace import FOREVER, Allocation, Ledger
-from lightning_safety.preflight.memory.fake_tensors import Hollow
+from lightning_safety.preflight.memory.allocation_trace import FOREVER, Allocation, AllocationTracer
+from lightning_safety.preflight.memory.fake_tensors import FakeTensors
 from lightning_safety.preflight.memory.kernels import as_on_cuda
 
 
@@ -32,7 +32,7 @@ class Shard(NamedTuple):
 
 @dataclass
 class Trace:
-    """A forward and a backward pass of the whole model. Times are the ledger's."""
+    """A forward and a backward pass of the whole model. Times are the tracer's."""
 
     start: int
     allocations: list[Allocation] = field(default_factory=list)  # all that the step makes, but the gradients
@@ -42,15 +42,15 @@ class Trace:
     queries: set[torch.Size] = field(default_factory=set)
 
 
-class Rehearsal:
+class DryRun:
     """A thinned model in one layout. ``counts`` says how many blocks each of its blocks stands for."""
 
     def __init__(self, thinned: Any, counts: Counter[str], options: Options, devices: int) -> None:
         self.options, self._model = options, copy.deepcopy(thinned).train()
         self._session = parallelize(self._model, build_mesh(options.topology(0, devices), torch.device("cpu")), options)
-        self._ledger = Ledger(getattr(thinned.config.get_text_config(), "vocab_size", None))
-        self._hollow = Hollow(self._ledger)
-        with self._hollow:
+        self._tracer = AllocationTracer(getattr(thinned.config.get_text_config(), "vocab_size", None))
+        self._fake_tensors = FakeTensors(self._tracer)
+        with self._fake_tensors:
             replace_tensors(self._model, partial(torch.empty_like, device="cpu"))
 
         self._blocks = {self._model.get_submodule(name): count for name, count in counts.items()}
@@ -63,40 +63,40 @@ class Rehearsal:
 
     def step(self, rows: int, length: int, patience: int = FOREVER) -> Trace:
         """Raises ``TooManySteps`` once a block's forward has taken more events than ``patience``."""
-        session, ledger, trace = self._session, self._ledger, Trace(self._ledger.now)
-        first = len(ledger.allocations)
-        with self._hollow, ledger.following_resizes(), as_on_cuda(trace.queries.add):
+        session, tracer, trace = self._session, self._tracer, Trace(self._tracer.now)
+        first = len(tracer.allocations)
+        with self._fake_tensors, tracer.following_resizes(), as_on_cuda(trace.queries.add):
             tokens = torch.ones(rows, length, dtype=torch.int64)
             with session.step(session.agree(Phase.TRAINING), backward_follows=True):
                 with self._for_all_blocks(patience), session.options.autocast(session.mesh.device):
                     outputs = self._model(input_ids=tokens, labels=tokens)
                 loss = outputs.loss
                 del outputs  # only now, so that the key/value cache in them has counted for all blocks
-                trace.forward_end = ledger.now
+                trace.forward_end = tracer.now
             session.finish_forward()
             with session.backward(loss) as loss:
                 loss.backward()
-        trace.end = ledger.now
+        trace.end = tracer.now
 
         for count in set(self._copies.values()):
             gradients = [local(p.grad) for p, n in self._copies.items() if n == count and p.grad is not None]
-            trace.gradients += [(allocation, count) for allocation in ledger.behind(gradients)]
+            trace.gradients += [(allocation, count) for allocation in tracer.behind(gradients)]
         taken = {id(allocation) for allocation, _ in trace.gradients}
-        trace.allocations = [copy.copy(a) for a in ledger.allocations[first:] if id(a) not in taken]
+        trace.allocations = [copy.copy(a) for a in tracer.allocations[first:] if id(a) not in taken]
         self._model.zero_grad()
         return trace
 
     @contextmanager
     def _for_all_blocks(self, patience: int) -> Iterator[None]:
         """What a block leaves behind in this forward pass, the blocks that it stands for would leave too."""
-        allocations, starts = self._ledger.allocations, {}
+        allocations, starts = self._tracer.allocations, {}
         made: list[tuple[Allocation, int]] = []
 
         def enter(block: nn.Module, *_: Any) -> None:
-            starts[block], self._ledger.deadline = len(allocations), self._ledger.now + patience
+            starts[block], self._tracer.deadline = len(allocations), self._tracer.now + patience
 
         def leave(block: nn.Module, *_: Any) -> None:
-            self._ledger.deadline = FOREVER
+            self._tracer.deadline = FOREVER
             made.extend((allocation, self._blocks[block]) for allocation in allocations[starts[block] :])
 
         hooks = [block.register_forward_pre_hook(enter) for block in self._blocks]
@@ -105,5 +105,5 @@ class Rehearsal:
         for hook in hooks:
             hook.remove()
         for allocation, count in made:
-            if allocation.end > self._ledger.now and allocation.purpose != "buffers":
+            if allocation.end > self._tracer.now and allocation.purpose != "buffers":
                 allocation.size *= count

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from lightning_safety.compat.torch import memory as torch_fake
+from lightning_safety.compat.torch import memory
 from lightning_safety.compat.torch.memory import FakeTensor, tree_leaves, tree_map_only
-from lightning_safety.preflight.memory.allocation_trace import Ledger
+from lightning_safety.preflight.memory.allocation_trace import AllocationTracer
 
 aten = torch.ops.aten
 
@@ -23,20 +23,20 @@ _RANKINGS = {aten.topk, aten.sort, aten.max, aten.min, aten.argmax, aten.argmin}
 _READ_VALUES = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 
 
-class Hollow(torch_fake.TorchDispatchMode):
-    """While this is entered, no large tensor is allocated or computed, and the ledger hears of each that would be."""
+class FakeTensors(memory.TorchDispatchMode):
+    """While this is entered, no large tensor is allocated or computed, and the tracer hears of each that would be."""
 
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, tracer: AllocationTracer) -> None:
         super().__init__()
-        self._ledger, self._fake = ledger, torch_fake.FakeTensorMode()
+        self._tracer, self._fake = tracer, memory.FakeTensorMode()
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if DTensor in types:
             return NotImplemented  # it comes back with its local part
-        if operator.namespace == "prim" or torch_fake.active_fake_mode():  # DTensor is working out a global shape
+        if operator.namespace == "prim" or memory.active_fake_mode():  # DTensor is working out a global shape
             return operator(*args, **(kwargs or {}))
         output = self._run(operator, args, kwargs or {})
-        self._ledger.note(operator, _tensors((args, kwargs)), _tensors(output))
+        self._tracer.note(operator, _tensors((args, kwargs)), _tensors(output))
         return output
 
     def _run(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -45,26 +45,26 @@ class Hollow(torch_fake.TorchDispatchMode):
         if operator is aten.embedding.default:
             _check_lookup(*args[:2])
         inputs = _tensors((args, kwargs))
-        hollow = [tensor for tensor in inputs if isinstance(tensor, FakeTensor) or tensor.is_meta]
+        fakes = [tensor for tensor in inputs if isinstance(tensor, FakeTensor) or tensor.is_meta]
         reads_values = operator is not aten.index.Tensor and not _READ_VALUES.isdisjoint(operator.tags)
-        if not hollow and (operator.is_view or reads_values or torch_fake.only_writes(operator)):
+        if not fakes and (operator.is_view or reads_values or memory.only_writes(operator)):
             return operator(*args, **kwargs)
-        if torch_fake.only_writes(operator) or operator is torch_fake.WAIT:
+        if memory.only_writes(operator) or operator is memory.WAIT:
             return args[0] if operator.namespace != "fsdp" and isinstance(args[0], Tensor) else None
-        if operator is torch_fake.READ_NUMBER:
+        if operator is memory.READ_NUMBER:
             return torch.ones((), dtype=args[0].dtype).item()
         if operator is aten.nonzero.default:
             return self._nonzero(args[0])
 
         with self._fake:
             fake_args, fake_kwargs = tree_map_only(Tensor, _faked, (args, kwargs))
-            output = torch_fake.shape_rule(operator)(*fake_args, **fake_kwargs)
+            output = memory.shape_rule(operator)(*fake_args, **fake_kwargs)
         if operator.is_view:
             return output
         small = all(tensor.numel() <= _LARGEST_REAL for tensor in _tensors(output))
-        if not hollow and small and "empty" not in operator.name():
+        if not fakes and small and "empty" not in operator.name():
             return operator(*args, **kwargs)
-        return tree_map_only(Tensor, lambda tensor: _made_up(tensor, operator, args, hollow), output)
+        return tree_map_only(Tensor, lambda tensor: _made_up(tensor, operator, args, fakes), output)
 
     def _as_positions(self, index: Tensor | None) -> Any:
         if index is None or index.dtype != torch.bool:
@@ -94,7 +94,7 @@ def _faked(tensor: Tensor) -> Tensor:
 
 
 def _made_up(tensor: Tensor, operator: Any, args: Any, sources: list[Tensor]) -> Tensor:
-    """Real values for a small tensor of integers or truths that was computed from hollow ones."""
+    """Real values for a small tensor of integers or truths that was computed from fake ones."""
     if tensor.is_floating_point() or tensor.is_complex() or tensor.numel() > _LARGEST_REAL:
         return tensor
     if tensor.dtype == torch.int64 and operator.overloadpacket in _RANKINGS and args[0].ndim:

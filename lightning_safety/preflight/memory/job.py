@@ -24,7 +24,7 @@ OPTIMIZERS = {
 
 
 @dataclass(frozen=True)
-class Job:
+class PlannedJob:
     options: Options
     devices: int
     gpu_bytes: float

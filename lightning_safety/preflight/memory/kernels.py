@@ -29,7 +29,7 @@ _IN_FLOAT32 = (
 
 @contextmanager
 def as_on_cuda(note_queries: Callable[[torch.Size], None]) -> Iterator[None]:
-    """For hollow tensors only: attention computes nothing. The shape of its queries is passed on."""
+    """For fake tensors only: attention computes nothing. The shape of its queries is passed on."""
     rules = {name.removesuffix(".default"): partial(_in_float32, name) for name in _IN_FLOAT32}
     with (
         cpu_autocast_rules(rules),

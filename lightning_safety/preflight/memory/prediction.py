@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from lightning_safety.compat.torch.memory import imagined_ranks
+from lightning_safety.compat.torch.memory import fake_ranks
 from lightning_safety.compat.transformers.config import attention_of
 from lightning_safety.parallel.attention_guard import largest_safe_batch
 from lightning_safety.preflight.memory.allocation_trace import FOREVER, Allocation, TooManySteps, at_peak
-from lightning_safety.preflight.memory.dry_run import Rehearsal, Shard, Trace
-from lightning_safety.preflight.memory.job import GIB, Job
+from lightning_safety.preflight.memory.dry_run import DryRun, Shard, Trace
+from lightning_safety.preflight.memory.job import GIB, PlannedJob
 from lightning_safety.preflight.memory.thinning import thin
 
 PURPOSES = ("weights", "gradients", "optimizer", "activations", "logits", "buffers")
@@ -32,7 +32,7 @@ _FOLDED_LENGTH = 64
 class Prediction:
     """All sizes are in bytes."""
 
-    job: Job
+    job: PlannedJob
     breakdown: dict[str, int]  # of a rank's tensors at their peak
     phase: str  # in which that is
     host: float  # of a node
@@ -62,45 +62,45 @@ class Predictor:
     """Predicts jobs of one model, which must be on the meta device and is used up. Get one from ``predictor``."""
 
     def __init__(self, model: Any) -> None:
-        self.effort = 0  # the ledger's events so far: a measure of time that is the same on every machine
+        self.effort = 0  # the tracer's events so far: a measure of time that is the same on every machine
         self._model, self._counts = model, thin(model)
-        self._rehearsal: Rehearsal | None = None
+        self._dry_run: DryRun | None = None
         self._known: list[Prediction] = []
         self._folds = False
         # Many short rows take as much memory as a few long ones, unless attention keeps its matrix of scores.
         attends = any("Attention" in type(module).__name__ for module in model.modules())
         self._may_fold = not attends or attention_of(model.config) != "eager"
 
-    def __call__(self, job: Job) -> Prediction:
+    def __call__(self, job: PlannedJob) -> Prediction:
         """A layout that the strategy would refuse, or a step that cannot be traced, raises a ``ValueError``."""
         if not any(prediction.job == job for prediction in self._known):
             self._known.append(self._predict(job))
         return next(prediction for prediction in self._known if prediction.job == job)
 
-    def _predict(self, job: Job) -> Prediction:
-        rehearsal, self._rehearsal = self._rehearsal, None  # one that fails leaves FSDP in the middle of a step
-        if rehearsal is None or rehearsal.options != job.options:
-            rehearsal = Rehearsal(self._model, self._counts, job.options, job.devices)
+    def _predict(self, job: PlannedJob) -> Prediction:
+        dry_run, self._dry_run = self._dry_run, None  # one that fails leaves FSDP in the middle of a step
+        if dry_run is None or dry_run.options != job.options:
+            dry_run = DryRun(self._model, self._counts, job.options, job.devices)
         length = min(job.length, _FOLDED_LENGTH) if self._folds else job.length
         rows = max(1, min(job.rows * job.length, _MOST_TRACED_TOKENS) // length)
         try:
-            trace = rehearsal.step(rows, length, _PATIENCE if self._may_fold and not self._folds else FOREVER)
+            trace = dry_run.step(rows, length, _PATIENCE if self._may_fold and not self._folds else FOREVER)
         except TooManySteps:  # a recurrent layer loops over the tokens in Python
             self._folds = True
             return self._predict(job)
         except Exception as error:  # the model's own code can raise anything
             reason = f"{type(error).__name__}: {error}"
             raise ValueError(f"{type(self._model).__name__} fails on rows of {length:,} tokens: {reason}") from error
-        self._rehearsal = rehearsal
+        self._dry_run = dry_run
         self.effort += trace.end - trace.start
 
-        breakdown, moment = at_peak(_steady_state(trace, rehearsal, job, job.rows * job.length / (rows * length)))
+        breakdown, moment = at_peak(_steady_state(trace, dry_run, job, job.rows * job.length / (rows * length)))
         limits = [largest_safe_batch(heads, n * job.length // length, size) for _, heads, n, size in trace.queries]
         return Prediction(
             job,
             {purpose: breakdown[purpose] for purpose in PURPOSES},
             "forward" if moment <= trace.forward_end else "backward" if moment <= trace.end else "optimizer step",
-            job.ranks_per_node * (_HOST_PROCESS + _offloaded(rehearsal.shards, job) * job.options.cpu_offload),
+            job.ranks_per_node * (_HOST_PROCESS + _offloaded(dry_run.shards, job) * job.options.cpu_offload),
             min(limits, default=None),
         )
 
@@ -108,22 +108,22 @@ class Predictor:
 @contextmanager
 def predictor(model: Any, devices: int) -> Iterator[Predictor]:
     """For jobs on so many devices. This process must not be a rank itself."""
-    with imagined_ranks(devices), torch.random.fork_rng(devices=[]):
+    with fake_ranks(devices), torch.random.fork_rng(devices=[]):
         yield Predictor(model)
 
 
-def _steady_state(trace: Trace, rehearsal: Rehearsal, job: Job, scale: float) -> list[Allocation]:
+def _steady_state(trace: Trace, dry_run: DryRun, job: PlannedJob, scale: float) -> list[Allocation]:
     """The trace amid what outlives a step. ``scale`` is the job's tokens over those that were traced."""
     allocations = [a if a.purpose == "buffers" else replace(a, size=int(a.size * scale)) for a in trace.allocations]
-    allocations.append(Allocation(rehearsal.buffer_bytes, "buffers", start=0))
+    allocations.append(Allocation(dry_run.buffer_bytes, "buffers", start=0))
     if job.options.cpu_offload or job.accumulates:  # each new gradient is moved or added at once
         allocations += [Allocation(a.size, "buffers", a.start, a.start + 1) for a, _ in trace.gradients]
     if job.options.cpu_offload:
         return allocations
 
-    trained = sum(shard.size * shard.copies for shard in rehearsal.shards if shard.trained)
+    trained = sum(shard.size * shard.copies for shard in dry_run.shards if shard.trained)
     allocations += [
-        Allocation(sum(shard.size * shard.copies for shard in rehearsal.shards), "weights", start=0),
+        Allocation(sum(shard.size * shard.copies for shard in dry_run.shards), "weights", start=0),
         Allocation(trained * job.optimizer.state, "optimizer", start=0),
         Allocation(trained * job.optimizer.temporaries, "optimizer", start=trace.end + 2),
     ]
@@ -137,7 +137,7 @@ def _steady_state(trace: Trace, rehearsal: Rehearsal, job: Job, scale: float) ->
     ]
 
 
-def _offloaded(shards: list[Shard], job: Job) -> int:
+def _offloaded(shards: list[Shard], job: PlannedJob) -> int:
     """A rank's share of the host. Weights and gradients are pinned, and each is rounded up to a power of two."""
     pinned = sum((1 << (shard.size - 1).bit_length()) * (1 + shard.trained) * shard.copies for shard in shards)
     trained = [shard for shard in shards if shard.trained]

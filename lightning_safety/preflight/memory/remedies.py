@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from lightning_safety.preflight.memory.job import Job
+from lightning_safety.preflight.memory.job import PlannedJob
 from lightning_safety.preflight.memory.prediction import Prediction, Predictor
 
 Change = tuple[str, Any]  # a field of ``Options``, and its new value
@@ -18,7 +18,7 @@ def exhausted(predict: Predictor) -> bool:
     return predict.effort > _MOST_EFFORT
 
 
-def largest_micro_batch(predict: Predictor, job: Job) -> int:
+def largest_micro_batch(predict: Predictor, job: PlannedJob) -> int:
     """For a job that does not fit; 0 if no size does. Memory is nearly linear in the rows, so few traces find it."""
     low, high = predict(replace(job, rows=1)), predict(job)
     if not low.fits:
@@ -33,7 +33,7 @@ def largest_micro_batch(predict: Predictor, job: Job) -> int:
     return low.job.rows
 
 
-def cheapest_layouts(predict: Predictor, job: Job) -> list[Prediction]:
+def cheapest_layouts(predict: Predictor, job: PlannedJob) -> list[Prediction]:
     """Layouts in which the job fits as it is. Each does without the dearest change of the one before."""
     ladder, found = _ladder(predict, job), list[Prediction]()
     while changes := _climb(predict, job, ladder):
@@ -49,7 +49,7 @@ def cheapest_layouts(predict: Predictor, job: Job) -> list[Prediction]:
     return found
 
 
-def _ladder(predict: Predictor, job: Job) -> list[Change]:
+def _ladder(predict: Predictor, job: PlannedJob) -> list[Change]:
     """Every change that saves memory, by what it costs in speed."""
     options = job.options
     split_sequence: Change = ("sequence_parallel", True)
@@ -65,7 +65,7 @@ def _ladder(predict: Predictor, job: Job) -> list[Change]:
     return ladder
 
 
-def _climb(predict: Predictor, job: Job, ladder: list[Change]) -> list[Change]:
+def _climb(predict: Predictor, job: PlannedJob, ladder: list[Change]) -> list[Change]:
     """Add changes until the job fits. Returns none if it never does."""
     changes, reached = list[Change](), job
     for change in ladder:
@@ -76,7 +76,7 @@ def _climb(predict: Predictor, job: Job, ladder: list[Change]) -> list[Change]:
     return []
 
 
-def _trial(predict: Predictor, job: Job, changes: list[Change]) -> Prediction | None:
+def _trial(predict: Predictor, job: PlannedJob, changes: list[Change]) -> Prediction | None:
     """None for a layout that the strategy would refuse, and once the search has taken too long."""
     try:
         return None if exhausted(predict) else predict(_changed(job, changes))
@@ -84,5 +84,5 @@ def _trial(predict: Predictor, job: Job, changes: list[Change]) -> Prediction | 
         return None
 
 
-def _changed(job: Job, changes: list[Change]) -> Job:
+def _changed(job: PlannedJob, changes: list[Change]) -> PlannedJob:
     return replace(job, options=replace(job.options, **dict(changes)))

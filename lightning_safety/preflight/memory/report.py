@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 
 from lightning_safety.parallel.options import Options
-from lightning_safety.preflight.memory.job import GIB, Job
+from lightning_safety.preflight.memory.job import GIB, PlannedJob
 from lightning_safety.preflight.memory.prediction import Prediction, predictor
 from lightning_safety.preflight.memory.remedies import cheapest_layouts, exhausted, largest_micro_batch
 from lightning_safety.preflight.source import build_model, load_config, quietly
@@ -22,7 +22,7 @@ _FLAGS = {
 
 
 @dataclass
-class Report:
+class MemoryReport:
     title: str
     parameters: int
     loading: int  # the bytes that a node holds if each of its ranks loads the whole model
@@ -88,7 +88,7 @@ class Report:
 
 
 @quietly()
-def plan(source: str, job: Job, trust_remote_code: bool = False) -> Report:
+def plan(source: str, job: PlannedJob, trust_remote_code: bool = False) -> MemoryReport:
     """Predict the job's memory and, if that is too much, look for what would fit."""
     config = load_config(source, trust_remote_code)
     with torch.device("meta"):
@@ -96,14 +96,14 @@ def plan(source: str, job: Job, trust_remote_code: bool = False) -> Report:
     weights = list(model.parameters())
     sizes = sum(map(torch.numel, weights)), sum(weight.nbytes for weight in weights) * job.ranks_per_node
     with predictor(model, job.devices) as predict:
-        report = Report(type(model).__name__, *sizes, predict(job))
+        report = MemoryReport(type(model).__name__, *sizes, predict(job))
         if not report.prediction.fits:
             report.largest_rows, report.layouts = largest_micro_batch(predict, job), cheapest_layouts(predict, job)
             report.cut_short = exhausted(predict)
     return report
 
 
-def _assumptions(job: Job) -> list[str]:
+def _assumptions(job: PlannedJob) -> list[str]:
     accumulation = "gradient accumulation" if job.accumulates else "no gradient accumulation"
     weights = "all weights trained and none quantized"
     return [job.options.precision, job.optimizer.title, accumulation, weights, "full rows of text"]

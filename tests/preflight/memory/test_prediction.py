@@ -10,7 +10,7 @@ from benchmarks.memory_plan import Case
 from lightning_safety.parallel.options import Options
 from lightning_safety.parallel.plan.structure import find_stacks
 from lightning_safety.preflight.memory import prediction
-from lightning_safety.preflight.memory.job import GIB, OPTIMIZERS, Job
+from lightning_safety.preflight.memory.job import GIB, OPTIMIZERS, PlannedJob
 from lightning_safety.preflight.source import build_model
 from tests.support import models, ranks
 
@@ -19,7 +19,9 @@ def predicted(config, rows, length, devices=1, precision="32-true", job=None, **
     with torch.device("meta"):
         model = build_model(config)
     with prediction.predictor(model, devices) as predict:
-        return predict(Job(Options(precision=precision, **layout), devices, 80 * GIB, rows, length, **(job or {})))
+        return predict(
+            PlannedJob(Options(precision=precision, **layout), devices, 80 * GIB, rows, length, **(job or {}))
+        )
 
 
 @pytest.mark.parametrize(
