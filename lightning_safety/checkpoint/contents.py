@@ -13,9 +13,9 @@ from torch.distributed.tensor import DTensor
 from lightning_safety.checkpoint.storage import pickles
 
 WEIGHTS, OPTIMIZERS = "state_dict", "optimizer_states"
-# What stands in the place of a tensor that was taken out: {TENSOR: its key, LIKE: the weight it is sharded like}
+# What stands in for a tensor that was taken out: {TENSOR: its key, LIKE: the weight it is sharded like}
 TENSOR, LIKE = "$tensor", "$like"
-Place = tuple[Any, ...]
+Location = tuple[Any, ...]  # the keys and indices that lead to a value
 
 
 @dataclass
@@ -37,10 +37,10 @@ def digests(checkpoint: Mapping[str, Any]) -> dict[str, bytes]:
     """Of the weights that every rank holds whole. Buffers, such as BatchNorm's statistics, may differ between them."""
     found = {}
 
-    def note(place: Place, value: Any) -> None:
+    def note(location: Location, value: Any) -> None:
         if isinstance(value, torch.Tensor) and not isinstance(value, DTensor):
             flat = torch.empty(value.numel(), dtype=value.dtype, device="cpu").copy_(value.detach().flatten())
-            found[_key(place)] = hashlib.sha256(flat.view(torch.uint8).numpy().data).digest()
+            found[_key(location)] = hashlib.sha256(flat.view(torch.uint8).numpy().data).digest()
 
     replace_leaves(checkpoint.get(WEIGHTS, {}), note, (WEIGHTS,))
     return found
@@ -59,12 +59,12 @@ def take_apart(
     tensors: dict[str, torch.Tensor] = {}
     keys: dict[int, str] = {}
 
-    def take(place: Place, value: Any) -> Any:
-        if not isinstance(value, torch.Tensor if place[0] == WEIGHTS else DTensor):
+    def take(location: Location, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor if location[0] == WEIGHTS else DTensor):
             return value
-        key = keys.setdefault(id(value), _key((f"rank-{rank}", *place) if _key(place) in own else place))
+        key = keys.setdefault(id(value), _key((f"rank-{rank}", *location) if _key(location) in own else location))
         tensors[key] = value.detach()
-        named = [part for part in place if isinstance(weights.get(part), torch.Tensor)]
+        named = [part for part in location if isinstance(weights.get(part), torch.Tensor)]
         return {TENSOR: key, LIKE: named[-1] if named else by_layout.get(_layout(value))}
 
     # Entry by entry, so that one that cannot be read back does not take the others with it.
@@ -72,21 +72,21 @@ def take_apart(
     return tensors, pickle.dumps(entries, protocol=4)
 
 
-def replace_leaves(value: Any, replace: Callable[[Place, Any], Any], place: Place = ()) -> Any:
-    """A copy of nested dictionaries, lists and tuples, with ``replace(place, leaf)`` for everything else in them."""
+def replace_leaves(value: Any, replace: Callable[[Location, Any], Any], location: Location = ()) -> Any:
+    """A copy of nested dictionaries, lists and tuples, with ``replace(location, leaf)`` for everything else in them."""
     if type(value) in (dict, OrderedDict) and not is_stand_in(value):
-        return type(value)((key, replace_leaves(item, replace, (*place, key))) for key, item in value.items())
+        return type(value)((key, replace_leaves(item, replace, (*location, key))) for key, item in value.items())
     if type(value) in (list, tuple):
-        return type(value)(replace_leaves(item, replace, (*place, index)) for index, item in enumerate(value))
-    return replace(place, value)
+        return type(value)(replace_leaves(item, replace, (*location, index)) for index, item in enumerate(value))
+    return replace(location, value)
 
 
 def is_stand_in(value: Any) -> bool:
     return type(value) is dict and TENSOR in value
 
 
-def _key(place: Place) -> str:
-    return "/".join(map(str, place))
+def _key(location: Location) -> str:
+    return "/".join(map(str, location))
 
 
 def _layout(tensor: torch.Tensor) -> tuple[Any, ...] | None:

@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor, Replicate
 
-from lightning_safety.checkpoint.contents import LIKE, TENSOR, WEIGHTS, Place, is_stand_in, rank_file, replace_leaves
+from lightning_safety.checkpoint.contents import LIKE, TENSOR, WEIGHTS, Location, is_stand_in, rank_file, replace_leaves
 from lightning_safety.checkpoint.hyperparameters import DISPENSABLE
 from lightning_safety.checkpoint.storage.manifest import DamagedCheckpointError, Manifest
 from lightning_safety.checkpoint.storage.pickles import DataUnpickler, ForeignTypeError, load
-from lightning_safety.checkpoint.storage.shards import Shards, fill, local
+from lightning_safety.checkpoint.storage.shards import Shards, fill
+from lightning_safety.compat.torch.dtensor import local
 from lightning_safety.distributed.host_group import HostGroup
 from lightning_safety.distributed.topology import Topology
 
@@ -52,13 +53,13 @@ def _read_data(
         manifest.verify(path, sorted(manifest.files)[hosts.rank :: hosts.size])
     targets: dict[str, Any] = {}
 
-    def make_room(place: Place, value: Any) -> Any:
+    def make_room(location: Location, value: Any) -> Any:
         if not is_stand_in(value):
             return value
         key, weight = value[TENSOR], weights.get(value[LIKE])
         if key not in targets:
-            is_weight = place[0] == WEIGHTS and weight is not None
-            targets[key] = weight if is_weight else _room_for(shards.outline(key), weight)
+            is_weight = location[0] == WEIGHTS and weight is not None
+            targets[key] = weight if is_weight else _room_for(shards.meta_tensor(key), weight)
         return targets[key]
 
     with hosts.fail_together():
@@ -66,7 +67,7 @@ def _read_data(
         entries = read_entries(data / rank_file(_predecessor(manifest, topology)), lambda name: name not in leave_out)
         shards = Shards(data)
         stored = {
-            name: shards.outline(value[TENSOR]) if is_stand_in(value) else value
+            name: shards.meta_tensor(value[TENSOR]) if is_stand_in(value) else value
             for name, value in entries.get(WEIGHTS, {}).items()
         }
         require_same_model(path, stored, weights, strict)
@@ -148,11 +149,11 @@ def read_entries(file: Path, is_wanted: Callable[[str], bool]) -> dict[str, Any]
     return entries
 
 
-def _room_for(outline: torch.Tensor, weight: torch.Tensor | None) -> torch.Tensor:
+def _room_for(meta: torch.Tensor, weight: torch.Tensor | None) -> torch.Tensor:
     """An empty tensor that can be computed with beside ``weight``, as an optimizer's state is."""
     if not isinstance(weight, DTensor):
-        return torch.empty_like(outline, device="cpu")
-    if outline.shape == weight.shape:
-        return torch.empty_like(weight, dtype=outline.dtype)
-    whole = torch.empty_like(outline, device=local(weight).device)
+        return torch.empty_like(meta, device="cpu")
+    if meta.shape == weight.shape:
+        return torch.empty_like(weight, dtype=meta.dtype)
+    whole = torch.empty_like(meta, device=local(weight).device)
     return DTensor.from_local(whole, weight.device_mesh, [Replicate()] * weight.device_mesh.ndim)

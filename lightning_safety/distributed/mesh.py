@@ -47,9 +47,14 @@ def build_mesh(topology: Topology, device: torch.device, timeout: timedelta | No
 @cache
 def _build(topology: Topology, device: torch.device, timeout: timedelta | None, _world: object) -> Mesh:
     # init_device_mesh would give its groups the default timeout of half an hour.
+    def own_group(members: torch.Tensor) -> dist.ProcessGroup:
+        return dist.new_subgroups_by_enumeration(members.tolist(), timeout=timeout)[0]
+
+    # Each rank takes part in making every rank's group, so all dimensions of size 1 share theirs.
+    alone = cache(lambda: own_group(torch.arange(topology.world_size, device="cpu")[:, None]))
+
     def group_along(ranks: torch.Tensor, dim: int) -> dist.ProcessGroup:
-        members = ranks.movedim(dim, -1).flatten(end_dim=-2).tolist()
-        return dist.new_subgroups_by_enumeration(members, timeout=timeout)[0]
+        return alone() if ranks.shape[dim] == 1 else own_group(ranks.movedim(dim, -1).flatten(end_dim=-2))
 
     def mesh_of(ranks: torch.Tensor, *names: str) -> DeviceMesh:
         groups = [group_along(ranks, dim) for dim in range(ranks.ndim)]

@@ -31,11 +31,11 @@ def batches(model: Any, chunks: int, device: torch.device) -> list[Batch]:
     config = model.config.get_text_config()
     length = min(3 * max(chunks, 2) + 7, setting(config, "max_position_embeddings") or VOCABULARY)
     top = min(VOCABULARY - SPECIAL_TOKENS, setting(config, "vocab_size") or VOCABULARY)
-    places, cuts = torch.arange(length, device=device), torch.tensor([[0], [3], [length // 2 + 1]], device=device)
+    indices, cuts = torch.arange(length, device=device), torch.tensor([[0], [3], [length // 2 + 1]], device=device)
     tokens = torch.randint(3, top, (ROWS, length), device=device)
 
-    real = torch.stack([places >= 0, places < length - 4, places >= 2])
-    positions = torch.where(places < cuts, places, places - cuts)
+    real = torch.stack([indices >= 0, indices < length - 4, indices >= 2])
+    positions = torch.where(indices < cuts, indices, indices - cuts)
     made: list[tuple[Batch, Tensor]] = [({"attention_mask": real.long()}, real)]
     if "position_ids" in accepted:
         made.append(({"position_ids": positions}, positions > 0))
@@ -47,7 +47,7 @@ def batches(model: Any, chunks: int, device: torch.device) -> list[Batch]:
 
 
 @dataclass
-class Pass:
+class Probe:
     """What a model computed. ``steps`` has each module's first result, in the order in which they were ready."""
 
     outputs: dict[str, Tensor] = field(default_factory=dict)
@@ -79,7 +79,7 @@ class Pass:
             self.steps.setdefault(key, hidden.detach().clone())
 
 
-def differences(whole: Pass, split: Pass) -> Iterator[tuple[str, float]]:
+def differences(whole: Probe, split: Probe) -> Iterator[tuple[str, float]]:
     """The outputs, and then the gradients from the last to the first, that are off by more than rounding."""
     floor = max(float(gradient.norm()) for gradient in whole.gradients.values()) / 100
     errors = [(f"the {name}", _error(whole.outputs.get(name), got)) for name, got in split.outputs.items()]
@@ -90,9 +90,9 @@ def differences(whole: Pass, split: Pass) -> Iterator[tuple[str, float]]:
     return ((what, error) for what, error in errors if not error <= TOLERANCE)
 
 
-def first_stray(whole: Pass, split: Pass, sequence: SequenceSplit, mesh: Mesh) -> tuple[int, str, float] | None:
-    """The place, name and error of the first module whose result is not this rank's part of the unsplit one."""
-    for place, (key, want) in enumerate(whole.steps.items()):
+def first_stray(whole: Probe, split: Probe, sequence: SequenceSplit, mesh: Mesh) -> tuple[int, str, float] | None:
+    """The index, name and error of the first module whose result is not this rank's part of the unsplit one."""
+    for index, (key, want) in enumerate(whole.steps.items()):
         got = split.steps.get(key)
         if got is None or not want.is_floating_point() or not got.ndim == want.ndim == 3 or len(want) != ROWS:
             continue
@@ -101,7 +101,7 @@ def first_stray(whole: Pass, split: Pass, sequence: SequenceSplit, mesh: Mesh) -
             for features in (lambda x: x, partial(local_chunk, dim=2, group=mesh.tensor)):
                 mine = features(part(want))
                 if mine.shape == got.shape and not (e := _error(mine, got * features(part(present)))) <= TOLERANCE:
-                    return place, key[1], e
+                    return index, key[1], e
     return None
 
 

@@ -27,7 +27,7 @@ from lightning_safety.parallel.plan.styles import Styles
 from lightning_safety.parallel.runtime.cache import watch_calls
 from lightning_safety.parallel.runtime.session import Session
 from lightning_safety.parallel.transforms.sequence import SequenceSplit
-from lightning_safety.preflight.probe import Batch, Pass, batches, differences, first_stray
+from lightning_safety.preflight.probe import Batch, Probe, batches, differences, first_stray
 from lightning_safety.preflight.twin import Twin, build_guide
 
 _ROUNDING = 1e-6
@@ -89,14 +89,14 @@ def _compare(
     return covered
 
 
-def _run_whole(model: nn.Module, given: list[Batch]) -> Pass:
+def _run_whole(model: nn.Module, given: list[Batch]) -> Probe:
     watch_calls(model, states={}, announce=lambda _: None)  # packed documents are kept apart in every layout
     for module in model.modules():  # the model's own recomputation would not keep them so
         take_over_checkpointing(module)
-    whole, streams = Pass(), _random_state(given)
+    whole, streams = Probe(), _random_state(given)
     loss = whole.forward(model, given)
     if _random_state(given) != streams:
-        (again := Pass()).forward(model, given)
+        (again := Probe()).forward(model, given)
         if any(not torch.allclose(again.outputs[name], value, 1e-4, 1e-5) for name, value in whole.outputs.items()):
             raise ValueError("it draws random numbers other than for dropout")
     if not {leaf for leaf in leaves([loss]) if isinstance(leaf, nn.Parameter)} <= set(model.parameters()):
@@ -108,7 +108,7 @@ def _run_whole(model: nn.Module, given: list[Batch]) -> Pass:
     return whole
 
 
-def _check_steady(model: nn.Module, given: list[Batch], whole: Pass) -> None:
+def _check_steady(model: nn.Module, given: list[Batch], whole: Probe) -> None:
     """A difference says nothing about a twin that blows up the last bits of its weights as much."""
     for parameter in filter(torch.is_floating_point, model.parameters()):
         parameter.data *= 1 + torch.randn_like(parameter) * _ROUNDING
@@ -116,8 +116,8 @@ def _check_steady(model: nn.Module, given: list[Batch], whole: Pass) -> None:
         raise ValueError("with random weights, rounding alone changes its results")
 
 
-def _run_split(model: nn.Module, given: list[Batch], session: Session) -> Pass:
-    split = Pass()
+def _run_split(model: nn.Module, given: list[Batch], session: Session) -> Probe:
+    split = Probe()
     with session.step(session.agree(Phase.SETUP), backward_follows=True):
         loss = split.forward(model, given)
     session.finish_forward()

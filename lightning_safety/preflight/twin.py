@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_safety.compat.torch.memory import set_children
 from lightning_safety.compat.transformers.config import attention_of, is_config, use_eager_attention
 from lightning_safety.parallel.plan import traits
 from lightning_safety.preflight.shrink import shrink
@@ -76,7 +77,7 @@ class Twin:
             guide is not None and path.endswith(traits.EXPERT_LIST) and isinstance(real, nn.ModuleList | nn.ModuleDict)
         ):
             children = {name: child for name, child in children.items() if name in guides}
-            vars(twin)["_modules"] = children
+            set_children(twin, children)
         self._resize(real, twin, guide, only_configs=True)
         for name in sorted(children, key=lambda name: name not in guides):
             self._shell(children[name], guides.get(name), name)

@@ -10,7 +10,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_safety import PreemptionCheckpoint
 from lightning_safety.checkpoint.storage.manifest import Manifest
-from lightning_safety.checkpoint.storage.shards import local
+from lightning_safety.compat.torch.dtensor import local
 from tests.checkpoint.counter import Counter, fit, trainer
 from tests.support import ranks, training
 
@@ -34,12 +34,12 @@ FAULTS = [
 
 def spoil_in_every_way(root):
     for number, (finding, event, options) in enumerate(FAULTS):
-        keeper = ModelCheckpoint(folder := root / str(number), every_n_train_steps=1, **options)
+        checkpointer = ModelCheckpoint(folder := root / str(number), every_n_train_steps=1, **options)
         with pytest.raises(ValueError, match=f"not saved, because at step 3 .*{finding}"):
-            fit(trainer(keeper, layout={"async_checkpoint": number % 2 == 0}, max_steps=5), Counter(3, event))
+            fit(trainer(checkpointer, layout={"async_checkpoint": number % 2 == 0}, max_steps=5), Counter(3, event))
         torch.distributed.barrier()  # rank 0 alone removes old checkpoints
         assert {Manifest.of(path).step for path in folder.glob("*.ckpt")} == {2}
-        assert Manifest.of(folder / (keeper.best_model_path or keeper.last_model_path)).step == 2
+        assert Manifest.of(folder / (checkpointer.best_model_path or checkpointer.last_model_path)).step == 2
 
     fit(ended := trainer(max_steps=3), Counter(3, FAULTS[0][1]), path=None)
     with pytest.raises(ValueError, match="weight has NaN"):
@@ -60,7 +60,7 @@ def test_a_preempted_run_of_another_strategy_keeps_its_good_checkpoint_too(tmp_p
         module.weight.data.fill_(math.nan)
         os.kill(os.getpid(), signal.SIGTERM)
 
-    keeper = ModelCheckpoint(tmp_path, every_n_train_steps=2, save_last=True, save_top_k=0)
+    checkpointer = ModelCheckpoint(tmp_path, every_n_train_steps=2, save_last=True, save_top_k=0)
     with pytest.raises(SystemExit):
-        fit(trainer(keeper, PreemptionCheckpoint(), strategy="auto", max_steps=5), Counter(3, event), path=None)
+        fit(trainer(checkpointer, PreemptionCheckpoint(), strategy="auto", max_steps=5), Counter(3, event), path=None)
     assert torch.load(tmp_path / "last.ckpt")["global_step"] == 2

@@ -158,7 +158,7 @@ class Settings:
     pass
 
 
-class Keeper(Callback):
+class Stateful(Callback):
     def __init__(self, state=None):
         self.state = state
 
@@ -182,15 +182,15 @@ class Averaging(training.Module):
 
 
 def round_trip(path, state):
-    trainer = training.trainer(Keeper(state), max_steps=1)
+    trainer = training.trainer(Stateful(state), max_steps=1)
     trainer.fit(Averaging(Settings()), training.loader())
     trainer.save_checkpoint(path)
-    keeper, module = Keeper(), Averaging(Settings())
-    training.trainer(keeper, max_steps=1).fit(module, training.loader(), ckpt_path=path)
+    callback, module = Stateful(), Averaging(Settings())
+    training.trainer(callback, max_steps=1).fit(module, training.loader(), ckpt_path=path)
     assert np.array_equal(
         training.whole(module.average - module.model.lm_head.weight), training.whole(module.model.lm_head.weight)
     )
-    return keeper.state
+    return callback.state
 
 
 def keep_odd_state(path):

@@ -18,11 +18,11 @@ def kept(folder):
     return sorted(path.name for path in folder.rglob("*.ckpt") if not path.is_symlink())
 
 
-def preempt_thrice(folder, keepers, number=signal.SIGTERM, path="last", **options):
+def preempt_thrice(folder, checkpointers, number=signal.SIGTERM, path="last", **options):
     for start in (0, 3, 6):
         module = Counter(start + 3, lambda _: os.kill(os.getpid(), number))
         with pytest.raises(SystemExit):
-            fit(trainer(*keepers(), PreemptionCheckpoint(), default_root_dir=folder, **options), module, path)
+            fit(trainer(*checkpointers(), PreemptionCheckpoint(), default_root_dir=folder, **options), module, path)
         assert module.first_step == start, folder
     return kept(folder)
 
@@ -37,10 +37,13 @@ def preempt_in_every_way(root, strategy):
     assert preempt_thrice(root / "none", list, strategy=strategy) == ["last.ckpt"]
 
     for start, event in ((0, signal.SIGTERM), (3, signal.SIGWINCH), (6, signal.SIGTERM)):  # the second run ends well
-        keeper, module = ModelCheckpoint(save_last=True), Counter(start + 3, lambda _, e=event: os.kill(os.getpid(), e))
+        checkpointer, module = (
+            ModelCheckpoint(save_last=True),
+            Counter(start + 3, lambda _, e=event: os.kill(os.getpid(), e)),
+        )
         options = {"logger": CSVLogger(root / "logs"), "default_root_dir": root / "logs", "max_steps": start + 3}
         with suppress(SystemExit):
-            fit(trainer(keeper, PreemptionCheckpoint(), strategy=strategy, **options), module)
+            fit(trainer(checkpointer, PreemptionCheckpoint(), strategy=strategy, **options), module)
         assert module.first_step == start
     assert kept(root / "logs/checkpoints") == ["last.ckpt"]
 

@@ -17,10 +17,10 @@ from tests.support import ranks, training
 
 def resume_beside_damage(root):
     def resume(*folders):
-        keepers = [ModelCheckpoint(f, every_n_train_steps=99 + n) for n, f in enumerate(folders)]
+        checkpointers = [ModelCheckpoint(f, every_n_train_steps=99 + n) for n, f in enumerate(folders)]
         with warnings.catch_warnings(record=True) as warned:
             warnings.simplefilter("always")
-            return fit(trainer(*keepers, max_steps=5)), " ".join(str(warning.message) for warning in warned)
+            return fit(trainer(*checkpointers, max_steps=5)), " ".join(str(warning.message) for warning in warned)
 
     fit(trainer(ModelCheckpoint(root / "run", "{step}", every_n_train_steps=2, save_top_k=-1), max_steps=4))
     for name, harm in {"lost": Path.unlink, "cut": lambda file: file.write_text("{")}.items():
@@ -57,8 +57,8 @@ def start_on_nodes_that_share_nothing(root):
     assert fit(trainer(max_steps=3), path="copy/saved.ckpt") == 2
 
     def refused(folder, match, **options):
-        run = trainer(keeper := ModelCheckpoint(**options), max_steps=3)
-        keeper.dirpath = str(folder)
+        run = trainer(checkpointer := ModelCheckpoint(**options), max_steps=3)
+        checkpointer.dirpath = str(folder)
         with pytest.raises(OSError, match=f"cannot take checkpoints: .*{match}"):
             fit(run, path=None)
         assert run.global_step == 0

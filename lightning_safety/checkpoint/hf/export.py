@@ -77,17 +77,17 @@ def _export_model(model: Mapping[str, Any], shards: Shards, out: Path) -> None:
 
     # What transformers splits or fuses for storage lies within one layer.
     layers = [list(names) for _, names in groupby(keys, lambda name: re.sub(r"(\.\d+)\..*", r"\1", name))]
-    sizes = [sum(shards.outline(keys[name]).nbytes for name in layer) for layer in layers]
+    sizes = [sum(shards.meta_tensor(keys[name]).nbytes for name in layer) for layer in layers]
     parts = [layers] if is_adapter else list(pack(zip(layers, sizes, strict=True), FILE_BYTES))
     index: dict[str, str] = {}
     out.mkdir(exist_ok=True)
     with tqdm(total=sum(sizes), desc=f"Exporting {model['name']}", unit="B", unit_scale=True) as progress:
         for number, part in enumerate(parts, start=1):
             file = WEIGHTS_FILE if len(parts) == 1 else f"model-{number:05}-of-{len(parts):05}.safetensors"
-            outlines = {name: value for layer in part for name, value in tensors(layer, shards.outline).items()}
+            metas = {name: value for layer in part for name, value in tensors(layer, shards.meta_tensor).items()}
             values = (tensors(layer, shards.read) for layer in part)
-            _write_safetensors(out / (f"adapter_{file}" if is_adapter else file), outlines, values, progress.update)
-            index |= dict.fromkeys(outlines, file)
+            _write_safetensors(out / (f"adapter_{file}" if is_adapter else file), metas, values, progress.update)
+            index |= dict.fromkeys(metas, file)
     files = dict(model["files"])
     if len(parts) > 1:
         files = {f"{WEIGHTS_FILE}.index.json": {"metadata": {"total_size": sum(sizes)}, "weight_map": index}} | files
@@ -116,13 +116,13 @@ def _without_code(config: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _write_safetensors(file: Path, outlines: Tensors, values: Iterable[Tensors], report: Callable[[int], Any]) -> None:
+def _write_safetensors(file: Path, metas: Tensors, values: Iterable[Tensors], report: Callable[[int], Any]) -> None:
     """The library's own writer wants all tensors in memory at once. The format is a JSON header and then the bytes."""
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     end = 0
-    for name, outline in sorted(outlines.items(), key=lambda item: -item[1].itemsize):  # which keeps each aligned
-        start, end = end, end + outline.nbytes
-        header[name] = {"dtype": _type_code(outline.dtype), "shape": outline.shape, "data_offsets": [start, end]}
+    for name, meta in sorted(metas.items(), key=lambda item: -item[1].itemsize):  # which keeps each aligned
+        start, end = end, end + meta.nbytes
+        header[name] = {"dtype": _type_code(meta.dtype), "shape": meta.shape, "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     with file.open("wb") as stream:

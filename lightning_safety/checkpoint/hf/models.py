@@ -1,9 +1,8 @@
 """What a checkpoint records about its Hugging Face models, so that an export needs nothing but the checkpoint."""
 
 import json
-import sys
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -11,6 +10,7 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
+from lightning_safety.compat.transformers.models import named_models
 from lightning_safety.compat.transformers.weights import dtype_argument
 
 MODELS = "models.json"
@@ -19,7 +19,7 @@ MODELS = "models.json"
 def describe_models(module: nn.Module) -> list[dict[str, Any]]:
     """One entry for each model or adapter, in the form that docs/checkpoints.md gives for ``models.json``."""
     canonical = canonical_names(module)
-    descriptions, models = [], list(_outermost_models(module, ""))
+    descriptions, models = [], list(named_models(module, with_peft=True))
     inside = {id(parameter) for _, model in models for parameter in model.parameters()}
     outside = [name for name, p in module.named_parameters() if p.requires_grad and id(p) not in inside]
     for name, model in models:
@@ -38,17 +38,6 @@ def canonical_names(module: nn.Module) -> dict[str, str]:
     """For each name of each parameter its first one. They differ where weights are tied."""
     first: dict[int, str] = {}
     return {name: first.setdefault(id(p), name) for name, p in module.named_parameters(remove_duplicate=False)}
-
-
-def _outermost_models(module: nn.Module, name: str) -> Iterator[tuple[str, Any]]:
-    # A library that was never imported has no models here.
-    libraries = {"transformers": "PreTrainedModel", "peft": "PeftModel"}
-    kinds = tuple(getattr(sys.modules[library], kind) for library, kind in libraries.items() if library in sys.modules)
-    if isinstance(module, kinds):
-        yield name, module
-        return
-    for child_name, child in module.named_children():
-        yield from _outermost_models(child, f"{name}.{child_name}".lstrip("."))
 
 
 def _unsharded_class(model: Any) -> type:

@@ -15,7 +15,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import nn
 
-from lightning_safety.checkpoint.hf.stored import Read, StoredParameter
+from lightning_safety.checkpoint.hf.stored import StoredParameter
 from lightning_safety.checkpoint.load import some
 from lightning_safety.compat.transformers import weights as hf
 
@@ -57,7 +57,7 @@ def from_pretrained(name_or_folder: str | os.PathLike, *, auto_class: Any = None
     if _streaming.get() and not is_quantized and (files := _weight_files(name, _hub_options(options))):
         options = {key: options[key] for key in options if key not in PLACEMENT_OPTIONS}  # the strategy places weights
         with torch.device("cpu"):
-            return _outline_model(name, files, auto_class, saved.architectures, dtype, options).train()
+            return _meta_model(name, files, auto_class, saved.architectures, dtype, options).train()
     if _streaming.get():
         reason = "is loaded with a quantization_config" if is_quantized else "has no safetensors files"
         log.warning(f"{name} {reason}, so every rank loads the whole model before it is sharded.")
@@ -104,7 +104,7 @@ def _weight_files(name: str, hub: Mapping[str, Any]) -> list[str]:
     return [str(cached_file(name, part, **hub)) for part in parts]
 
 
-def _outline_model(
+def _meta_model(
     name: str, files: list[str], auto_class: Any, saved_as: list[str] | None, dtype: Any, options: dict[str, Any]
 ) -> "PreTrainedModel":
     from transformers import AutoConfig, GenerationConfig
@@ -121,7 +121,7 @@ def _outline_model(
     for_the_model |= {key: options[key] for key in options.keys() - {*HUB_OPTIONS, *hf.LOADER_OPTIONS}}
     stored = {key: source for file in files for key, source in _contents(file).items()}
     if dtype == "auto":
-        first = next(outline for outline, _ in stored.values() if outline.is_floating_point())
+        first = next(meta for meta, _ in stored.values() if meta.is_floating_point())
         dtype = getattr(config, hf.dtype_argument(), None) or first.dtype
     dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype
     try:
@@ -156,10 +156,10 @@ def parameters_on_meta() -> Iterator[None]:
 def _contents(file: str) -> dict[str, hf.Source]:
     try:
         with safe_open(file, framework="pt") as stream:  # which maps the file, and reads no values
-            outlines = {key: stream.get_tensor(key).to("meta") for key in stream.keys()}  # noqa: SIM118
+            metas = {key: stream.get_tensor(key).to("meta") for key in stream.keys()}  # noqa: SIM118
     except SafetensorError as error:
         raise ValueError(f"The weights in {file} are damaged ({error}). Download or save them again.") from None
-    return {key: (outline, partial(_read, file, key)) for key, outline in outlines.items()}
+    return {key: (meta, partial(_read, file, key)) for key, meta in metas.items()}
 
 
 def _read(file: str, key: str) -> torch.Tensor:
@@ -204,7 +204,7 @@ def _attach(
             old.copy_(read())
 
 
-def _tied_groups(tensors: Mapping[str, torch.Tensor], reads: Mapping[str, Read]) -> list[list[str]]:
+def _tied_groups(tensors: Mapping[str, torch.Tensor], reads: Mapping[str, hf.Read]) -> list[list[str]]:
     """The names of each tensor. Since version 5, transformers unties weights that are stored with different values."""
     groups: dict[int | str, list[str]] = {}
     for key, tensor in tensors.items():
@@ -220,7 +220,7 @@ def _assign(model: nn.Module, names: list[str], parameter: nn.Parameter) -> None
         setattr(model.get_submodule(owner), attribute, parameter)
 
 
-def _cast(read: Read, dtype: torch.dtype) -> torch.Tensor:
+def _cast(read: hf.Read, dtype: torch.dtype) -> torch.Tensor:
     return read().to(dtype)
 
 

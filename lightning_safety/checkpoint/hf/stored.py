@@ -1,6 +1,6 @@
 """Parameters whose values are still in their files, and how they get from there into shards."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -9,8 +9,9 @@ from torch.distributed.tensor import DTensor
 
 from lightning_safety.checkpoint.load import some
 from lightning_safety.checkpoint.storage.shards import fill
+from lightning_safety.compat.torch.checkpoint import SHALLOW_COPY_TEST, as_plain_tensors
+from lightning_safety.compat.transformers.weights import Read
 
-Read = Callable[[], torch.Tensor]
 CPU = torch.device("cpu")
 
 _CASTS = {"to", "float", "double", "half", "bfloat16", "cpu"}
@@ -19,7 +20,7 @@ _DESCRIPTIVE = {
     *("shape", "size", "ndim", "dim", "numel", "nelement", "__len__", "stride", "is_contiguous", "layout", "__hash__"),
     *("dtype", "element_size", "itemsize", "nbytes", "is_floating_point", "is_complex", "is_sparse", "is_quantized"),
     *("requires_grad", "requires_grad_", "grad", "grad_fn", "is_leaf", "is_meta", "is_cuda", "__dir__"),
-    "_has_compatible_shallow_copy_type",
+    SHALLOW_COPY_TEST,
 }
 
 
@@ -36,8 +37,8 @@ class StoredParameter(nn.Parameter):
 
     @classmethod
     def like(cls, tensor: torch.Tensor, read: Read, base: "StoredParameter | None" = None) -> "StoredParameter":
-        outline = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
-        stored = cls(outline, requires_grad=tensor.requires_grad and base is None)
+        meta = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+        stored = cls(meta, requires_grad=tensor.requires_grad and base is None)
         stored.read, stored.base = read, base
         return stored
 
@@ -47,7 +48,7 @@ class StoredParameter(nn.Parameter):
         name, kwargs = (func.__self__ if is_property else func).__name__, kwargs or {}
         self = args[0] if args else None
         if name in _DESCRIPTIVE:
-            with torch._C.DisableTorchFunctionSubclass():
+            with as_plain_tensors():
                 return func(*args, **kwargs)
         if isinstance(self, cls) and self._is_unread() and (answer := self._answer(name, func, args[1:], kwargs)):
             return answer[0]
@@ -64,10 +65,10 @@ class StoredParameter(nn.Parameter):
             return (self.like(self, self.read, base=self),)
         if name in _CASTS and (cast := func(torch.empty(0, dtype=self.dtype, device=CPU), *args, **kwargs)).is_cpu:
             read = self.read
-            outline = torch.empty(self.shape, dtype=cast.dtype, device="meta")
-            return (self if cast.dtype == self.dtype else self.like(outline, lambda: read().to(cast.dtype)),)
+            meta = torch.empty(self.shape, dtype=cast.dtype, device="meta")
+            return (self if cast.dtype == self.dtype else self.like(meta, lambda: read().to(cast.dtype)),)
         if name == "data" and isinstance(new := args[0], StoredParameter) and new._is_unread():  # Module.to() does this
-            with torch._C.DisableTorchFunctionSubclass():
+            with as_plain_tensors():
                 self.data, self.read = new, new.read
             return (None,)
         return None

@@ -31,7 +31,7 @@ class Manifest:
     step: int
     resumable: bool
     ranks: int
-    peers: int
+    peers: int  # the size of a model-parallel group
     files: dict[str, dict[str, int]]
     version: int = FORMAT_VERSION
 
@@ -63,7 +63,7 @@ class Manifest:
         if odd := [name for name, value in vars(self).items() if not isinstance(value, kinds.get(name, int))]:
             raise TypeError(f"{odd[0]} is of the wrong type")
         if not 0 < self.peers <= self.ranks:
-            raise ValueError(f"it counts {self.ranks} ranks and {self.peers} peers")
+            raise ValueError(f"it counts {self.ranks} ranks, in model-parallel groups of {self.peers}")
         present = [file.name for kind in ("distcp", "pkl", "json") for file in (path / self.data).glob(f"*.{kind}")]
         for name in [".metadata", rank_file(self.ranks - 1), *sorted(present), *self.files]:
             if not isinstance(entry := self.files.get(name), dict) or entry.keys() != {"bytes", "crc32"}:

@@ -1,4 +1,4 @@
-"""The private parts of ``torch.distributed.checkpoint`` and of torch's pickles."""
+"""The private parts of ``torch.distributed.checkpoint`` and of torch's pickles and tensor subclasses."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -9,6 +9,9 @@ from typing import Any, BinaryIO
 import torch
 from torch.distributed.checkpoint import SavePlan
 from torch.distributed.tensor import DTensor
+
+as_plain_tensors = torch._C.DisableTorchFunctionSubclass
+SHALLOW_COPY_TEST = "_has_compatible_shallow_copy_type"  # what Module.to() asks of a parameter
 
 # What the pickle of a tensor names, and that of a distributed checkpoint's index.
 PICKLED_NAMES = {

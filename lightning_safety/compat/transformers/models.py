@@ -1,7 +1,7 @@
 """How transformers describes its models. The library is never imported here: without it, there is no such model."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import nn
@@ -10,22 +10,29 @@ IGNORE_INDEX = -100  # the label of a token that no loss counts
 
 
 def _is_a(value: object, module: str, name: str) -> bool:
-    return isinstance(value, getattr(sys.modules.get(f"transformers.{module}"), name, ()))
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
 def is_model(module: object) -> bool:
-    return _is_a(module, "modeling_utils", "PreTrainedModel")
+    return _is_a(module, "transformers.modeling_utils", "PreTrainedModel")
 
 
 def find_models(module: nn.Module) -> list[Any]:
     """The outermost Hugging Face models, each once."""
-    if is_model(module):
-        return [module]
-    return list(dict.fromkeys(model for child in module.children() for model in find_models(child)))
+    return list(dict.fromkeys(model for _, model in named_models(module)))
+
+
+def named_models(module: nn.Module, name: str = "", with_peft: bool = False) -> Iterator[tuple[str, Any]]:
+    """The outermost Hugging Face models under each of their names. ``with_peft`` counts PEFT's wrapper as one."""
+    if is_model(module) or (with_peft and _is_a(module, "peft", "PeftModel")):
+        yield name, module
+        return
+    for child_name, child in module.named_children():
+        yield from named_models(child, f"{name}.{child_name}".lstrip("."), with_peft)
 
 
 def is_cache(value: object) -> bool:
-    return _is_a(value, "cache_utils", "Cache")
+    return _is_a(value, "transformers.cache_utils", "Cache")
 
 
 def setting(config: Any, name: str) -> Any:
@@ -43,7 +50,7 @@ def is_quantized(model: Any) -> bool:
 def is_block(module: nn.Module, model: Any) -> bool:
     """Whether ``model`` regards the module as one of its layers."""
     listed = type(module).__name__ in (model._no_split_modules or ())
-    return listed or _is_a(module, "modeling_layers", "GradientCheckpointingLayer")
+    return listed or _is_a(module, "transformers.modeling_layers", "GradientCheckpointingLayer")
 
 
 def mask_inputs(block: nn.Module) -> set[str]:

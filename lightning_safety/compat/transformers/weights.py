@@ -64,20 +64,20 @@ def _converted(
     # Converters look at the model's shapes, and by the time they run the user may have wrapped it.
     untouched = copy.deepcopy(model) if parts else None
 
-    def convert(name: str, outlines_only: bool) -> dict[str, torch.Tensor]:
+    def convert(name: str, on_meta: bool) -> dict[str, torch.Tensor]:
         converter: Any = copy.deepcopy(next(rule for rule in converters if parts[name][0][1] in rule.source_patterns))
         for key, pattern in parts[name]:
-            outline, read = stored[key]
-            converter.add_tensor(name, key, pattern, outline.clone if outlines_only else read)
+            meta, read = stored[key]
+            converter.add_tensor(name, key, pattern, meta.clone if on_meta else read)
         made = converter.convert(name, model=untouched, config=model.config)
         return {target: value[0] if isinstance(value, list) else value for target, value in made.items()}
 
     def read_converted(name: str, target: str) -> torch.Tensor:
-        return convert(name, outlines_only=False)[target]
+        return convert(name, on_meta=False)[target]
 
     for name in parts:
-        for target, outline in convert(name, outlines_only=True).items():
-            sources[target] = (outline, partial(read_converted, name, target))
+        for target, meta in convert(name, on_meta=True).items():
+            sources[target] = (meta, partial(read_converted, name, target))
     return sources
 
 

@@ -1,5 +1,7 @@
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
+from torch import nn
 from transformers import DynamicCache
 
 from lightning_safety.compat.transformers import attention
@@ -14,6 +16,18 @@ def test_models_blocks_caches_and_plans_are_recognised():
     assert [m for m in model.modules() if compat.is_block(m, model)] == list(model.model.layers)
     assert compat.is_cache(DynamicCache())
     assert compat.tensor_parallel_plan(model)["layers.*.mlp.down_proj"] == "rowwise"
+
+
+def test_the_outermost_models_are_found_inside_or_with_their_adapters():
+    plain, base = models.model(), models.model()
+    adapted = get_peft_model(base, LoraConfig(target_modules=["q_proj"]))
+    module = nn.ModuleDict({"student": adapted, "teacher": plain, "judges": nn.ModuleList([plain])})
+    assert compat.find_models(module) == [base, plain]
+    assert dict(compat.named_models(module, with_peft=True)) == {
+        "student": adapted,
+        "teacher": plain,
+        "judges.0": plain,
+    }
 
 
 def test_a_model_whose_checkpointing_was_taken_over_runs_each_layer_once():
