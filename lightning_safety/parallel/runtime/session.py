@@ -7,6 +7,7 @@ from functools import partial
 from itertools import compress
 from threading import Timer
 from typing import Any, NamedTuple
+from weakref import WeakMethod
 
 import torch
 from torch import Tensor, nn
@@ -14,11 +15,12 @@ from torch import Tensor, nn
 from lightning_safety.compat.torch import fsdp
 from lightning_safety.compat.torch.autograd import in_backward
 from lightning_safety.compat.torch.dtensor import repair_data
+from lightning_safety.compat.torch.whole_tensors import act_as_whole
 from lightning_safety.compat.transformers.models import find_models
 from lightning_safety.distributed.collectives import with_true_gradient
 from lightning_safety.distributed.mesh import Mesh
 from lightning_safety.distributed.seeds import draw_seed, seeded
-from lightning_safety.distributed.sync_check import Message, Phase, checksum, sync_check
+from lightning_safety.distributed.sync_check import Message, Phase, RanksOutOfStep, checksum, sync_check
 from lightning_safety.parallel.options import Options
 from lightning_safety.parallel.plan.module import Plan
 from lightning_safety.parallel.plan.structure import has_forward
@@ -37,6 +39,10 @@ _GATHERED = (StepPhase.FORWARD, StepPhase.CALL, StepPhase.FORWARD_DONE)
 _LONELY_CALL = (
     "Rank %d has called the model outside a step, and is waiting for the other ranks to do the same. The weights are "
     "sharded, so the call cannot be made on one rank alone, as under `if trainer.is_global_zero`."
+)
+_LONELY_READ = (
+    "Rank %d reads or indexes a sharded tensor, as in `p.grad.norm().item()`, which needs all ranks to do the same. "
+    "Compute the number on every rank, and keep only its use under `if trainer.is_global_zero`."
 )
 
 
@@ -77,6 +83,7 @@ class Session:
         self._reached: list[nn.Module] | None = None  # by the side backward that is under way
         self._differentiated_twice: list[Any] = []
         repair_data(record for unit in self._units for record in fsdp.records(unit))
+        act_as_whole(root.parameters(), partial(_before_gather, mesh, WeakMethod(self.wait_for_blocks)))
         for block in blocks:
             fsdp.before_backward(block, partial(self._reach, block))
 
@@ -255,13 +262,8 @@ class Session:
         if self._step is not None:
             with self._calling():
                 return inner(*args, **kwargs)
-        # Another rank may be in a collective of Lightning's, where no sync check reaches it.
-        reminder = Timer(_PATIENCE_SECONDS, _log.warning, (_LONELY_CALL, self.mesh.topology.rank))
-        reminder.start()
-        try:
+        with _reminder(_LONELY_CALL % self.mesh.topology.rank):
             seed = self.agree(Phase.CALL, (args, kwargs))
-        finally:
-            reminder.cancel()
         with self.step(seed), self.options.autocast(self.mesh.device):
             with self._calling():
                 output = inner(*args, **kwargs)
@@ -287,6 +289,28 @@ class Session:
     def _generate(self, inner: Forward, *args: Any, **kwargs: Any) -> Any:
         # Lockstep serves ranks that finish early; transformers' own way needs every rank to generate equally often.
         return self._call(inner, *args, **(kwargs | {"synced_gpus": False}))
+
+
+def _before_gather(mesh: Mesh, wait_for_blocks: WeakMethod) -> None:
+    """The user's code is about to gather a tensor. That may outlive its module, and must not keep the module alive."""
+    with _reminder(advice := _LONELY_READ % mesh.topology.rank):
+        try:
+            if wait := wait_for_blocks():
+                wait()
+            sync_check(mesh, Message(Phase.CALL))
+        except RanksOutOfStep as error:
+            raise RanksOutOfStep(advice) from error
+
+
+@contextmanager
+def _reminder(message: str) -> Iterator[None]:
+    """Goes around a sync check. Another rank may be in a collective of Lightning's, where no sync check reaches it."""
+    timer = Timer(_PATIENCE_SECONDS, _log.warning, (message,))
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 @contextmanager
