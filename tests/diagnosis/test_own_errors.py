@@ -30,6 +30,7 @@ TODAY = [
     ("non_finite", RunStopped(SKIPS)),
     ("non_finite", RunStopped(WEIGHTS)),
     ("host_oom", RunStopped(LEAK)),
+    ("collective_mismatch", RanksOutOfStep("Only some ranks log these torchmetrics objects.")),
     ("non_finite", NonFiniteError("The checkpoint last.ckpt was not saved, because at step 9 lm_head.weight has NaN.")),
 ]
 

@@ -156,6 +156,7 @@ PHRASES: dict[tuple[str, Weight], list[str]] = {
         "Expected to have finished reduction in the prior iteration",
         "DDP expects same model across all ranks",
         "The ranks are out of step",
+        "RanksOutOfStep",
     ],
     # Ranks that are out of step read one message's bytes as another's size.
     ("collective_mismatch", ROOT): ["out of memory Tried to allocate more than 1EB"],
