@@ -132,7 +132,7 @@ def leaves(outputs: Iterable[Any]) -> Iterator[Tensor]:
                 yield node.variable
 
 
-class Pass(NamedTuple):
+class BackwardPass(NamedTuple):
     """One call of ``Tensor.backward``, ``autograd.backward`` or ``autograd.grad``."""
 
     outputs: tuple[Any, ...]
@@ -145,15 +145,15 @@ class Pass(NamedTuple):
 
 
 @contextmanager
-def engine_intercepted(around: Callable[[Callable[[Pass], Any], Pass], Any]) -> Iterator[None]:
+def engine_intercepted(around: Callable[[Callable[[BackwardPass], Any], BackwardPass], Any]) -> Iterator[None]:
     """Within the block, every backward pass is a call of ``around(run, its_arguments)``."""
     engine = torch.autograd._engine_run_backward  # all public ways lead here, however they were imported
 
-    def run(given: Pass) -> Any:
+    def run(given: BackwardPass) -> Any:
         return engine(*given[:5], allow_unreachable=given.allow_unreachable, accumulate_grad=given.accumulate_grad)
 
     def intercept(*args: Any, **kwargs: Any) -> Any:
-        given = Pass(*args, **kwargs)
+        given = BackwardPass(*args, **kwargs)
         is_traced = any(isinstance(output, Tensor) and is_fake(output) for output in given.outputs)  # by the compiler
         return run(given) if is_traced else around(run, given)
 

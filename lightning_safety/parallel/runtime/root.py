@@ -67,7 +67,8 @@ class Copies:
         for weight in self._weights:
             weight.owner.register_parameter(weight.attribute, weight.shard)
             vars(weight.owner)[weight.attribute] = weight.copy
-            weight.copy.__class__ = Watched
+            if type(weight.copy) is nn.Parameter:  # and not a tensor subclass, such as a fake tensor
+                weight.copy.__class__ = Watched
 
     def show(self) -> None:
         """Make the copies the parameters, as FSDP and a model's forward expect."""
@@ -76,7 +77,8 @@ class Copies:
         self._hidden = False
         for weight in self._weights:
             vars(weight.owner).pop(weight.attribute, None)
-            weight.copy.__class__ = nn.Parameter
+            if type(weight.copy) is Watched:
+                weight.copy.__class__ = nn.Parameter
             weight.owner.register_parameter(weight.attribute, weight.copy)
             if weight.copy.requires_grad != weight.shard.requires_grad:  # one of them was frozen or thawed
                 weight.copy.requires_grad = weight.shard.requires_grad = not weight.trained

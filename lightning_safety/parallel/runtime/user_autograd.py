@@ -13,13 +13,13 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from lightning_safety.compat.torch.autograd import in_backward
-from lightning_safety.compat.torch.graph import Pass, engine_intercepted, leaves
+from lightning_safety.compat.torch.graph import BackwardPass, engine_intercepted, leaves
 from lightning_safety.distributed.collectives import mean
 from lightning_safety.parallel.runtime.gradient_hooks import gradients_set_aside
 from lightning_safety.parallel.runtime.session import Session
 from lightning_safety.parallel.runtime.state import StepPhase
 
-Engine = Callable[[Pass], Any]
+Engine = Callable[[BackwardPass], Any]
 
 
 class UserAutograd:
@@ -30,7 +30,7 @@ class UserAutograd:
     def supported(self) -> AbstractContextManager[None]:
         return engine_intercepted(self._run)
 
-    def _run(self, engine: Engine, given: Pass) -> Any:
+    def _run(self, engine: Engine, given: BackwardPass) -> Any:
         session = self._session
         if in_backward() or session.phase is StepPhase.BACKWARD:
             return engine(given)
@@ -60,7 +60,7 @@ class UserAutograd:
             )
         return tuple(found[parameter] for parameter in given.inputs)
 
-    def _backward(self, engine: Engine, given: Pass) -> Any:
+    def _backward(self, engine: Engine, given: BackwardPass) -> Any:
         """Accumulate into the shards, as ``manual_backward`` does."""
         session, (loss, *others) = self._session, given.outputs
         with torch.enable_grad():
@@ -71,7 +71,7 @@ class UserAutograd:
             with session.backward(loss, only_one=False) as loss:
                 return engine(given._replace(outputs=(loss, *others)))
 
-    def _side_backward(self, engine: Engine, given: Pass) -> Any:
+    def _side_backward(self, engine: Engine, given: BackwardPass) -> Any:
         session, mesh = self._session, self._session.mesh
         with session.side_backward(given.retain_graph, given.create_graph) as reached:
             gradients = engine(given)
