@@ -71,7 +71,8 @@ class LabelCounter:
             if not count and loss.abs() > 0:  # the mean of nothing is 0 or NaN
                 continue
             if None not in (scales := [_scale_as_mean(term, float(count)) for term in summands]):
-                return TokenMean(count.to(loss.device), sum(filter(None, scales)), is_undefined=not count)
+                scale = max(abs(scale or 0.0) for scale in scales)  # not their sum, which grows with a loss's chunks
+                return TokenMean(count.to(loss.device), scale, is_undefined=not count)
         return None
 
     def _watch(self, model: Any) -> None:

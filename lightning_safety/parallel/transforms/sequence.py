@@ -53,7 +53,11 @@ class SequenceSplit:
         return local_chunk(self.context_chunk(whole, dim), dim, self.tensor)
 
     def all_gather(self, chunk: Tensor, length: int, dim: int = 1) -> Tensor:
-        return all_gather(all_gather(chunk, dim, self.tensor), dim, self.context).narrow(dim, 0, length).contiguous()
+        """Never a view, on which FSDP would lose its hook to an edit in place."""
+        whole = all_gather(all_gather(chunk, dim, self.tensor), dim, self.context)
+        if whole.shape[dim] == length:
+            return whole
+        return whole.narrow(dim, 0, length).clone(memory_format=torch.contiguous_format)
 
 
 def split_sequence(
