@@ -37,7 +37,8 @@ def load_config(model: str, trust_remote_code: bool = False) -> PretrainedConfig
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "config.json").write_text(json.dumps(settings), encoding="utf-8")
             if remote:
-                config = get_class_from_dynamic_module(remote, model).from_pretrained(folder)
+                config_class: Any = get_class_from_dynamic_module(remote, model)
+                config = config_class.from_pretrained(folder)
             else:
                 config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # each config class raises its own kinds
