@@ -46,6 +46,7 @@ def _install() -> None:
     for names, applies, instead in (
         (_READS, _is_ours, _read),
         (_SCALAR_READS, lambda x, *_: not x.ndim and _is_ours(x), _read),
+        ("norm", _is_ours, _norm),
         (_VIEWS, _holds_values, _on_whole),
         (_WRITES, _holds_values, _on_whole),
         (_DRAWS, lambda x, *_: x.is_cpu and _holds_values(x), _on_whole),
@@ -55,8 +56,8 @@ def _install() -> None:
             setattr(DTensor, name, _method(getattr(DTensor, name), applies, partial(instead, getattr(Tensor, name))))
     dispatcher: Any = DTensor._op_dispatcher
     dispatcher.redistribute_local_args = partial(_redistribute, dispatcher.redistribute_local_args)
-    for name, instead in (("get_total_norm", _total_norm), ("clip_grads_with_norm_", _clip)):
-        setattr(clip_grad, f"_{name}", function := partial(instead, getattr(clip_grad, f"_{name}")))
+    for name, around in (("get_total_norm", _total_norm), ("clip_grads_with_norm_", _clip)):
+        setattr(clip_grad, f"_{name}", function := partial(around, getattr(clip_grad, f"_{name}")))
         setattr(torch.nn.utils, name, function)
 
 
@@ -119,9 +120,16 @@ def _read(method: Any, tensor: DTensor, *args: Any, **kwargs: Any) -> Any:
     return method(_gather(tensor), *args, **kwargs)
 
 
+def _norm(method: Any, tensor: DTensor, *args: Any, **kwargs: Any) -> Tensor:
+    """A plain number, since norms are put together across meshes, and by Lightning with ``torch.tensor``."""
+    norm = method(tensor, *args, **kwargs)
+    return norm if norm.ndim or norm.requires_grad else _gather(norm)
+
+
 def _on_shards(method: Any, tensor: DTensor, *args: Any, **kwargs: Any) -> Any:
     def spread(operand: Tensor) -> Tensor:
-        return spread_like(operand.expand(tensor.shape), torch.empty_like(tensor, dtype=operand.dtype))
+        like: Any = torch.empty_like(tensor, dtype=operand.dtype)
+        return spread_like(operand.expand(tensor.shape), like)
 
     return method(tensor, *(spread(x) if _is_plain(x) else x for x in args), **kwargs)
 
@@ -203,10 +211,10 @@ class _View(Tensor):
         return self.detach().clone()
 
 
-def _by_layout(tensors: Tensor | Iterable[Tensor]) -> dict[Any, list[Any]]:
+def _by_layout(tensors: Any) -> dict[Any, list[Any]]:
     """torch's functions for lists cannot mix meshes, nor take plain tensors as well. Those go under ``None``."""
     groups: dict[Any, list[Any]] = {}
-    for x in [tensors] if isinstance(tensors, Tensor) else tensors:
+    for x in tree_leaves(tensors) if isinstance(tensors, Tensor) else tensors:
         groups.setdefault((x.device_mesh, x.placements) if _holds_values(x) else None, []).append(x)
     return groups
 

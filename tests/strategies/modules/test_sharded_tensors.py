@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from lightning.pytorch.utilities import grad_norm
 from torch import nn
 from torch.nn.utils import clip_grad_norm_
 
@@ -94,7 +95,7 @@ class TrainsAddedTokens(Base):
         self.model.lm_head.weight.grad[:60] = 0
         self.model.lm_head.weight.grad.data[90].zero_()
         for parameter in self.parameters():
-            if parameter.grad.norm() > 0.01:
+            if torch.norm(parameter.grad) > 0.01:
                 parameter.grad.mul_(0.01 / parameter.grad.norm().item())
 
 
@@ -109,6 +110,7 @@ class ClipsWithAScalar(Base):
         return (self.model(batch["input_ids"]).logits * self.temperature - 1).square().mean()
 
     def on_before_optimizer_step(self, _):
+        self.model.lm_head.weight.grad.div_(grad_norm(self, 2)["grad_2.0_norm_total"])
         norm = clip_grad_norm_(self.parameters(), 0.1, error_if_nonfinite=True)
         if self.global_rank == 0:
             assert norm.item() > 0.1
