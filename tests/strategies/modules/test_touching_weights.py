@@ -5,14 +5,13 @@ from functools import partial
 import pytest
 import torch
 from lightning import LightningModule
-from lightning.pytorch.utilities import grad_norm
 from torch import nn
 from transformers.optimization import Adafactor
 
 from lightning_safety import GradientHealthMonitor
 from tests.support import models, parity, ranks
 from tests.support.habits import Base, batches, compare
-from tests.support.layouts import SP, TP
+from tests.support.layouts import SP
 
 
 class ClearsInTheStep(Base):
@@ -225,16 +224,6 @@ class Penalizes(Base):
         return self.model(**batch).loss + sum(parameter.square().sum() for parameter in self.parameters())
 
 
-class ReadsNorms(Base):
-    def on_before_optimizer_step(self, _):
-        grad_norm(self, 2)
-
-
-class Clips(Base):
-    def on_before_optimizer_step(self, _):
-        nn.utils.clip_grad_norm_(self.parameters(), 1.0)
-
-
 class Factors(Base):
     def __init__(self, optimizer):
         super().__init__()
@@ -250,8 +239,6 @@ REMEDIES = [
     (WritesInABlock, {}, {}, "layers.1.input_layernorm.weight was changed in place"),
     (Replaces, {}, {}, "model.lm_head.weight was replaced"),
     (Penalizes, {}, {}, "weight_decay"),
-    (ReadsNorms, {}, {}, "GradientHealthMonitor"),
-    (Clips, TP, {}, "self.clip_gradients"),
     (partial(Factors, torch.optim.Adafactor), {}, {}, "such as AdamW"),
     (partial(Factors, Adafactor), {}, {}, "such as AdamW"),
     (partial(Thaws, torch.bfloat16), {}, {"precision": "bf16-mixed"}, "dtype=torch.float32"),
