@@ -35,7 +35,7 @@ class Phase(IntEnum):
 
     def __str__(self) -> str:
         return {
-            self.CALL: "a call of the model outside a step, or a read of a sharded tensor",
+            self.CALL: "a call of the model outside a step (or a read of a shard)",
             self.FORWARD: "the middle of a step",
             self.OPTIMIZER: "an optimizer's step",
             self.BATCH_END: "the end of a batch",

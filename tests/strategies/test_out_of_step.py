@@ -92,7 +92,7 @@ def call_on_one_rank():
 
 def test_a_call_of_the_model_on_one_rank_only_is_named():
     for error in errors(call_on_one_rank):
-        assert "rank 0 at a call of the model outside a step and rank 1 at training" in error
+        assert "rank 0 at a call of the model outside a step (or a read of a shard) and rank 1 at training" in error
 
 
 def stall(options):
