@@ -247,7 +247,7 @@ class FSDP2SafeStrategy(LaunchingStrategy):
     @override
     def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
         loss = self._steps.weigh(closure_loss)
-        with remedies.if_shards_fail(remedies.NORMS):  # in the hooks before and after
+        with remedies.if_shards_fail(remedies.SHARDS):  # in the hooks before and after
             return super().backward(loss, optimizer, *args, **kwargs)
 
     @override

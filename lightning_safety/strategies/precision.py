@@ -60,7 +60,7 @@ class ShardedPrecision(Precision):
         def evaluate() -> Any:
             loss = closure()
             self.unscale_gradients(optimizer)
-            with remedies.if_shards_fail(remedies.NORMS):
+            with remedies.if_shards_fail(remedies.SHARDS):
                 before_optimizer_step(self, model, optimizer)
             return loss
 

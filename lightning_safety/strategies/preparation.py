@@ -51,17 +51,14 @@ def earlier_preparation(module: LightningModule, mesh: Mesh, options: Options) -
 
 
 def prepare(module: LightningModule, mesh: Mesh, options: Options, prove: bool) -> Prepared:
+    is_split, classes = mesh.topology.model_parallel_size > 1, {type(part).__name__ for part in module.modules()}
     for step in ("training_step", "validation_step", "test_step", "predict_step"):
-        if mesh.topology.model_parallel_size > 1 and is_param_in_hook_signature(
-            getattr(module, step), "dataloader_iter", True
-        ):
+        if is_split and is_param_in_hook_signature(getattr(module, step), "dataloader_iter", True):
             raise ValueError(
                 f"{step} takes dataloader_iter, so we cannot make sure that the ranks of a model-parallel group get "
                 "the same batch. Have it take the batch."
             )
-    if options.tensor_parallel_size > 1 and any(
-        type(part).__name__ == traits.PREFIX_ENCODER for part in module.modules()
-    ):
+    if options.tensor_parallel_size > 1 and traits.PREFIX_ENCODER in classes:
         raise ValueError(
             "Prefix tuning makes keys and values for all heads, which tensor parallelism splits. Use LoRA or prompt "
             "tuning, or train without tensor_parallel_size."
@@ -69,7 +66,7 @@ def prepare(module: LightningModule, mesh: Mesh, options: Options, prove: bool) 
     for metric in module.modules():
         if isinstance(metric, Metric):  # its states are neither parameters nor buffers
             metric.to(mesh.device)
-    proofs = verify(module, mesh, options) if prove and mesh.topology.model_parallel_size > 1 else []
+    proofs = verify(module, mesh, options) if prove and is_split else []
     with handed_over(module):
         session = parallelize(module, mesh, options)
     prepared = vars(module)[_KEY] = Prepared(session, LabelCounter(module), proofs)

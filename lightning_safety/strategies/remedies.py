@@ -11,10 +11,9 @@ _DTENSOR = Path(torch.distributed.tensor.__file__).parent
 # What fails inside a module's call or a backward pass is not the user's own handling of shards.
 _MODEL_CODE = (torch.nn.modules.module.__file__, torch.autograd.__file__)
 
-NORMS = (
-    "A step or hook failed on sharded gradients or weights. To clip, use gradient_clip_val or self.clip_gradients; for "
-    "the gradients' norms, GradientHealthMonitor. Anything else can read a whole tensor with full_tensor(), as in "
-    "parameter.grad.full_tensor(), on every rank."
+SHARDS = (
+    "A step or hook failed on sharded gradients or weights. Read a whole tensor with full_tensor(), as in "
+    "parameter.grad.full_tensor(), on every rank. Make your own copies of weights after sharding, as in on_fit_start."
 )
 OPTIMIZER = (
     "The optimizer cannot step sharded weights. Use one that works element by element, such as AdamW or SGD; "
@@ -39,10 +38,10 @@ def if_shards_fail(remedy: str) -> Iterator[None]:
     except (RuntimeError, ValueError, AssertionError) as error:
         frames = traceback.extract_tb(error.__traceback__)
         in_dtensor = any(Path(frame.filename).is_relative_to(_DTENSOR) for frame in frames)
-        about_shards = in_dtensor or "DTensor" in str(error) or frames[-1].name == "grad_norm"
+        about_shards = in_dtensor or "DTensor" in str(error)
         # Running out of memory, and a rank that is gone, pass through the same code.
         if not about_shards or isinstance(error, torch.OutOfMemoryError | torch.distributed.DistError):
             raise
-        if str(error).startswith((NORMS, OPTIMIZER)) or any(frame.filename in _MODEL_CODE for frame in frames):
+        if str(error).startswith((SHARDS, OPTIMIZER)) or any(frame.filename in _MODEL_CODE for frame in frames):
             raise
         raise RuntimeError(f"{remedy} The error was: {error}") from error

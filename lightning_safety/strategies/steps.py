@@ -75,7 +75,7 @@ class Steps:
         self._batches += self._trainer.training
         audits = self._trainer.training and self._batches.bit_count() == 1  # the 1st, 2nd, 4th, 8th...
         with self._session.step(self._seed, automatic, audits), self._autograd.supported():
-            with remedies.if_shards_fail(remedies.NORMS):
+            with remedies.if_shards_fail(remedies.SHARDS):
                 output = step()
             if output is None:
                 self._session.rest()

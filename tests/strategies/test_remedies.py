@@ -12,7 +12,7 @@ from tests.support.layouts import TP
 
 def clip_by_hand(module):
     """Under tensor parallelism the gradients lie on several meshes, which one operator cannot mix."""
-    norm = torch.stack([parameter.grad.norm() for parameter in module.parameters()]).norm()
+    norm = torch.cat([parameter.grad.flatten() for parameter in module.parameters()]).norm()
     for parameter in module.parameters():
         parameter.grad.div_(norm.clamp(min=1))
 
@@ -60,9 +60,9 @@ class FailsInTheModel(Base):
 
 def fail_in_every_way():
     for kind, remedy in [
-        (ClipsAfterBackward, remedies.NORMS),
-        (ClipsInTheStep, remedies.NORMS),
-        (ClipsAfterManualBackward, remedies.NORMS),
+        (ClipsAfterBackward, remedies.SHARDS),
+        (ClipsInTheStep, remedies.SHARDS),
+        (ClipsAfterManualBackward, remedies.SHARDS),
         (FactorsInTheStep, remedies.OPTIMIZER),
     ]:
         with pytest.raises(RuntimeError, match="The error was") as failure:

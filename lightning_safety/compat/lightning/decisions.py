@@ -3,51 +3,28 @@
 import re
 from typing import Any
 
-from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint
 
 Point = tuple[Any, str]
 
-
-def before_metrics_are_collected(trainer: Trainer) -> list[Point]:
-    """These follow the last hook of a batch and of an epoch, in every loop that logs."""
-    return [(trainer._logger_connector, "on_batch_end"), (trainer._logger_connector, "on_epoch_end")]
+CHECKPOINT_METRICS = "_monitor_candidates"  # of ModelCheckpoint
+STOPPING_METRICS = "_validate_condition_metric"  # of EarlyStopping, which then takes its metric from the very same dict
 
 
-def end_of_batches(trainer: Trainer) -> Point:
-    """From here on, logged values are read as the epoch's."""
-    return trainer._logger_connector, "epoch_end_reached"
-
-
-def hooks_that_may_stop(trainer: Trainer) -> list[Point]:
-    """These run hooks outside batches and epochs' ends, after which a loop reads ``trainer.should_stop``."""
-    fit = trainer.fit_loop
-    return [(fit, "on_run_start"), (fit, "on_advance_start"), (fit.epoch_loop.val_loop, "_on_evaluation_end")]
-
-
-def optimization(trainer: Trainer) -> list[Point]:
-    """These run ``training_step``, and the backward and the optimizer's step that go with it."""
-    epoch = trainer.fit_loop.epoch_loop
-    return [(epoch.automatic_optimization, "run"), (epoch.manual_optimization, "run")]
-
-
-def timed_validation(trainer: Trainer) -> list[Point]:
-    """Where a ``val_check_interval`` that is a duration is compared with the rank's own clock, if there is one."""
-    is_timed = getattr(trainer, "_val_check_time_interval", None) is not None
-    return [(trainer.fit_loop.epoch_loop, "_should_check_val_fx")] if is_timed else []
-
-
-def scheduler_monitor(trainer: Trainer) -> Point:
-    return trainer.fit_loop.epoch_loop, "_get_monitor_value"
-
-
-def checkpoint_metrics(callback: ModelCheckpoint) -> Point:
-    return callback, "_monitor_candidates"
-
-
-def stopping_metrics(callback: EarlyStopping) -> Point:
-    """It is given the very dict from which the callback then takes its metric."""
-    return callback, "_validate_condition_metric"
+class Points:
+    def __init__(self, trainer: Any) -> None:
+        logs, fit, epoch = trainer._logger_connector, trainer.fit_loop, trainer.fit_loop.epoch_loop
+        # These follow the last hook of a batch and of an epoch, in every loop that logs.
+        self.before_metrics_are_collected = [(logs, "on_batch_end"), (logs, "on_epoch_end")]
+        self.end_of_batches = logs, "epoch_end_reached"  # from here on, logged values are read as the epoch's
+        # These run hooks outside batches and epochs' ends, after which a loop reads ``trainer.should_stop``.
+        self.may_stop = [(fit, "on_run_start"), (fit, "on_advance_start"), (epoch.val_loop, "_on_evaluation_end")]
+        # These run ``training_step``, and the backward and the optimizer's step that go with it.
+        self.optimization = [(epoch.automatic_optimization, "run"), (epoch.manual_optimization, "run")]
+        # A ``val_check_interval`` that is a duration is compared with the rank's own clock.
+        is_timed = getattr(trainer, "_val_check_time_interval", None) is not None
+        self.timed_validation = [(epoch, "_should_check_val_fx")] if is_timed else []
+        self.scheduler_monitor = epoch, "_get_monitor_value"
 
 
 def metrics_used_by(callback: ModelCheckpoint) -> list[str]:

@@ -40,23 +40,24 @@ class SyncChecks:
         self._announced: set[str] = set()
 
         self._undo.enter_context(self._results.held_back(self._before_read))
-        for point in decisions.before_metrics_are_collected(trainer):
+        points = decisions.Points(trainer)
+        for point in points.before_metrics_are_collected:
             self._intercept(point, partial(_before, self._sync))
-        self._intercept(decisions.end_of_batches(trainer), partial(_after, self._sync))
-        for point in decisions.hooks_that_may_stop(trainer):
+        self._intercept(points.end_of_batches, partial(_after, self._sync))
+        for point in points.may_stop:
             self._intercept(point, partial(_after, partial(self._check, Phase.LOOP)))
-        for point in decisions.optimization(trainer):
+        for point in points.optimization:
             self._intercept(point, self._optimize)
-        for point in decisions.timed_validation(trainer):
+        for point in points.timed_validation:
             self._intercept(point, self._is_validation_due)
-        self._intercept(decisions.scheduler_monitor(trainer), self._scheduler_monitor)
+        self._intercept(points.scheduler_monitor, self._scheduler_monitor)
         # On the class: a scheduler saves whatever is set on it, and one that is stepped by hand may be unknown to us.
         self._intercept((ReduceLROnPlateau, "step"), self._step_on_plateau)
         for callback in trainer.checkpoint_callbacks:
             if isinstance(callback, ModelCheckpoint):
-                self._intercept(decisions.checkpoint_metrics(callback), partial(self._checkpoint_metrics, callback))
+                self._intercept((callback, decisions.CHECKPOINT_METRICS), partial(self._checkpoint_metrics, callback))
         for stopper in trainer.early_stopping_callbacks:
-            self._intercept(decisions.stopping_metrics(stopper), partial(self._stopping_metrics, stopper))
+            self._intercept((stopper, decisions.STOPPING_METRICS), partial(self._stopping_metrics, stopper))
 
     def close(self) -> None:
         self._undo.close()
