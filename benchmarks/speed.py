@@ -1,6 +1,6 @@
 """Ours beside stock FSDP2, Liger and a model compiled by hand: tokens per second, MFU and peak memory.
 
-    python benchmarks/speed.py [--chart FILE.svg] [--json FILE] [CONTENDER ...]
+    python benchmarks/speed.py [--json FILE] [CONTENDER ...]
 
 On a GPU the model has the shape of Llama-3.2-1B; on CPU a small one runs on two ranks, without Liger. The contenders
 take turns, round after round, so that a drift of the machine falls on all alike.
@@ -142,7 +142,6 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=20, help="timed steps in each turn")
     parser.add_argument("--tiny", action="store_true", help="the GPU's job at toy size, to try the script")
-    parser.add_argument("--chart", type=Path, help="draw the results into this file")
     parser.add_argument("--json", type=Path, help="write every round's figures into this file")
     arguments = parser.parse_args()
     has_liger = ON_GPU and find_spec("liger_kernel")
@@ -153,8 +152,6 @@ def main() -> None:
         parser.error("liger needs a GPU and `pip install liger-kernel`; or name the other contenders")
     if min(arguments.rounds, arguments.steps) < 1:
         parser.error("--rounds and --steps start at 1")
-    if arguments.chart:
-        from chart import draw  # before the run, in case matplotlib is missing
     logging.disable(logging.INFO)
     warnings.filterwarnings("ignore", module="lightning\\.")
 
@@ -179,8 +176,6 @@ def main() -> None:
     record = {"setting": setting, "work": asdict(work), "results": {name: asdict(r) for name, r in results.items()}}
     if arguments.json:
         arguments.json.write_text(json.dumps(record, indent=2) + "\n")
-    if arguments.chart:
-        draw(record, arguments.chart)
 
 
 if __name__ == "__main__":
