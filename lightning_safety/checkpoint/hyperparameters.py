@@ -1,9 +1,8 @@
 """Hyperparameters, which must never stand in the way of a save or a resume."""
 
-import os
+import io
 import pickle
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -32,9 +31,8 @@ class _Trial(pickle.Pickler):
 
 
 def _is_savable(value: Any) -> bool:
-    with Path(os.devnull).open("wb") as nowhere:
-        try:
-            _Trial(nowhere, protocol=4).dump(value)
-        except Exception:  # an object's own __reduce__ may raise anything
-            return False
+    try:
+        _Trial(io.BytesIO(), protocol=4).dump(value)
+    except Exception:  # an object's own __reduce__ may raise anything
+        return False
     return True

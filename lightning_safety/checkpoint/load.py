@@ -34,23 +34,28 @@ def read_checkpoint(
     while True:
         manifest = hosts.first(lambda: Manifest.of(path))
         try:
-            return _read_data(path, manifest, weights, hosts, topology, strict, leave_out)
+            with hosts.fail_together():
+                manifest.verify(path, sorted(manifest.files)[hosts.rank :: hosts.size])
+            with hosts.fail_together():
+                own_file = path / manifest.data / rank_file(_predecessor(manifest, topology))
+                entries = read_entries(own_file, lambda name: name not in leave_out)
+                shards = Shards(path / manifest.data)
+                stored = {
+                    name: shards.meta_tensor(value[TENSOR]) if is_stand_in(value) else value
+                    for name, value in entries.get(WEIGHTS, {}).items()
+                }
+                require_same_model(path, stored, weights, strict)
+                checkpoint, targets = _with_room(entries, shards, weights)
+            with hosts.fail_together():
+                shards.read_into(targets)
+            return checkpoint
         except (DamagedCheckpointError, FileNotFoundError):
             if hosts.first(lambda: Manifest.of(path)) == manifest:  # or else another job has saved over it meanwhile
                 raise
 
 
-def _read_data(
-    path: Path,
-    manifest: Manifest,
-    weights: Mapping[str, Any],
-    hosts: HostGroup,
-    topology: Topology,
-    strict: bool,
-    leave_out: Collection[str],
-) -> dict[str, Any]:
-    with hosts.fail_together():
-        manifest.verify(path, sorted(manifest.files)[hosts.rank :: hosts.size])
+def _with_room(entries: dict[str, Any], shards: Shards, weights: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The entries with a tensor for each stand-in, and those tensors by key, still to be read into."""
     targets: dict[str, Any] = {}
 
     def make_room(location: Location, value: Any) -> Any:
@@ -62,19 +67,7 @@ def _read_data(
             targets[key] = weight if is_weight else _room_for(shards.meta_tensor(key), weight)
         return targets[key]
 
-    with hosts.fail_together():
-        data = path / manifest.data
-        entries = read_entries(data / rank_file(_predecessor(manifest, topology)), lambda name: name not in leave_out)
-        shards = Shards(data)
-        stored = {
-            name: shards.meta_tensor(value[TENSOR]) if is_stand_in(value) else value
-            for name, value in entries.get(WEIGHTS, {}).items()
-        }
-        require_same_model(path, stored, weights, strict)
-        checkpoint = replace_leaves(entries, make_room)
-    with hosts.fail_together():
-        shards.read_into(targets)
-    return checkpoint
+    return replace_leaves(entries, make_room), targets
 
 
 def read_single_file(path: Path, hosts: HostGroup) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -26,7 +26,7 @@ def write_checkpoint(path: Path, contents: Contents, hosts: HostGroup) -> None:
         with hosts.fail_together():
             if hosts.rank == 0:
                 folder.sweep(path.parent)
-                draft = cleanup.enter_context(folder.Draft(path))
+                draft = cleanup.enter_context(closing(folder.Draft(path)))
                 draft.data.mkdir(parents=True)
         data = hosts.first(lambda: draft.data)
         with hosts.fail_together():

@@ -7,6 +7,7 @@ import textwrap
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
@@ -22,12 +23,8 @@ PROGRAM = "lightning-safety"
 def run_command(arguments: Sequence[str] | None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # as on standard error: spell out what the locale cannot encode
         sys.stdout.reconfigure(errors="backslashreplace")
-    parser = _OneLineParser(prog=PROGRAM, description="Tools for before and after a fine-tuning run.")
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name, (summary, declare) in COMMANDS.items():
-        declare(commands.add_parser(name, help=summary, description=summary))
     try:
-        options = parser.parse_args(arguments)
+        options = _parser().parse_args(arguments)
     except SystemExit as stop:  # how argparse ends after --help or a wrong call
         return int(stop.code or 0)
     try:
@@ -36,98 +33,56 @@ def run_command(arguments: Sequence[str] | None) -> int:
         return _complain(error, status=2)
 
 
-def _declare_diagnose(parser: ArgumentParser) -> None:
-    parser.add_argument("paths", nargs="*", type=Path, metavar="PATH", help="a log, a folder, or - for standard input")
-    parser.add_argument("--json", action="store_true", help="print the findings as JSON")
-    parser.set_defaults(run=_diagnose)
+def _parser() -> ArgumentParser:
+    parser = _OneLineParser(prog=PROGRAM, description="Tools for before and after a fine-tuning run.")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    def command(name: str, run: Callable[[Namespace], int], summary: str) -> ArgumentParser:
+        added = commands.add_parser(name, help=summary, description=summary)
+        added.set_defaults(run=run)
+        return added
+
+    check = command("check", _check, "Prove on CPU that a layout is exact for a model, from its config alone.")
+    _add_model_and_layout(check)
+
+    export = command("export", _export, "Turn a checkpoint into a folder that transformers or PEFT loads.")
+    export.add_argument("checkpoint", type=Path, metavar="CHECKPOINT", help="a folder such as last.ckpt")
+    export.add_argument("out", type=Path, metavar="OUT", help="a new or empty folder")
+
+    logs = command("diagnose", _diagnose, "Name the root cause of a failed job, from its logs or its folder.")
+    logs.add_argument("paths", nargs="*", type=Path, metavar="PATH", help="a log, a folder, or - for standard input")
+    logs.add_argument("--json", action="store_true", help="print the findings as JSON")
+
+    plan = command("plan", _plan, "Predict the memory that a job needs, with no GPU and no weights.")
+    job = plan.add_argument_group("job")
+    job.add_argument("--devices", type=_ranks, required=True, metavar="N", help="GPUs in the whole job")
+    job.add_argument("--gpu-memory", type=_amount, required=True, metavar="GIB", help="of each GPU")
+    job.add_argument("--micro-batch-size", type=_rows, required=True, metavar="B", help="rows in one forward pass")
+    job.add_argument("--seq-length", type=_tokens, required=True, metavar="S", help="tokens in a row")
+    job.add_argument("--devices-per-node", type=_ranks, default=8, metavar="N", help="by default 8")
+    job.add_argument("--accumulate-grad-batches", type=_rows, default=1, metavar="N", help="as in the Trainer")
+    job.add_argument("--precision", default="bf16-mixed", help="as in the Trainer; by default bf16-mixed")
+    job.add_argument("--optimizer", choices=["adamw", "adamw-fused", "sgd"], default="adamw", help="by default adamw")
+    _add_model_and_layout(plan)
+    plan.add_argument("--json", action="store_true", help="answer in JSON")
+    return parser
 
 
-def _diagnose(options: Namespace) -> int:
-    from lightning_safety.diagnosis.sources import STANDARD_INPUT, diagnose
-
-    if not options.paths and (sys.stdin.isatty() or not sys.stdin.buffer.peek(1)):  # type: ignore[union-attr]
-        raise ValueError("diagnose needs a PATH, or a log on standard input.")
-    findings = diagnose(options.paths or [STANDARD_INPUT], _remark)
-    print(as_json(findings) if options.json else as_text(findings))
-    return 0 if findings else 1
-
-
-def _remark(text: object) -> None:
-    """One line on standard error. Paths and libraries' messages may hold anything, so control codes are spelled out."""
-    print(f"{PROGRAM}: {printable(' '.join(str(text).split()))}", file=sys.stderr)
-
-
-def _complain(reason: object, status: int) -> int:
-    _remark(reason)
-    return status
-
-
-class _OneLineParser(ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        sys.exit(_complain(f"{textwrap.shorten(message, 200)}. See '{self.prog} --help'.", status=2))
-
-
-def _declare_model_and_layout(parser: ArgumentParser) -> None:
+def _add_model_and_layout(parser: ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a hub name, or a folder with a config.json")
     parser.add_argument("--trust-remote-code", action="store_true", help="run the code that the model brings")
     layout = parser.add_argument_group("layout")
-    layout.add_argument("--tp-size", type=_ranks, default=1, metavar="N", help="tensor_parallel_size")
-    layout.add_argument("--cp-size", type=_ranks, default=1, metavar="N", help="context_parallel_size")
-    layout.add_argument("--sequence-parallel", action="store_true", help="sequence_parallel=True")
-    layout.add_argument("--enable-grad-ckpt", action="store_true", help="activation_checkpointing=True")
-    layout.add_argument("--cpu-offload", action="store_true", help="cpu_offload=True")
-    layout.add_argument("--fused-loss", action="store_true", help="fused_loss=True")
+    for name, flag in limits.LAYOUT_FLAGS.items():
+        if name.endswith("_size"):
+            layout.add_argument(flag, dest=name, type=_ranks, default=1, metavar="N", help=name)
+        else:
+            layout.add_argument(flag, dest=name, action="store_true", help=f"{name}=True")
 
 
 def _layout(arguments: Namespace, precision: str = "32-true") -> "Options":
     from lightning_safety.parallel.options import Options
 
-    return Options(
-        tensor_parallel_size=arguments.tp_size,
-        context_parallel_size=arguments.cp_size,
-        sequence_parallel=arguments.sequence_parallel,
-        activation_checkpointing=arguments.enable_grad_ckpt,
-        cpu_offload=arguments.cpu_offload,
-        fused_loss=arguments.fused_loss,
-        precision=precision,
-    )
-
-
-def _count(most: int, unit: str) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        with suppress(ValueError):
-            if 1 <= int(text) <= most:
-                return int(text)
-        raise ArgumentTypeError(f"{reprlib.repr(text)} is not a whole number from 1 up to {most:,}{unit}")
-
-    return parse
-
-
-_ranks = _count(limits.MOST_DEVICES, " devices")
-_rows = _count(limits.MOST_ROWS, "")
-_tokens = _count(limits.LONGEST_ROW, " tokens")
-
-
-def _declare_export(parser: ArgumentParser) -> None:
-    parser.add_argument("checkpoint", type=Path, metavar="CHECKPOINT", help="a folder such as last.ckpt")
-    parser.add_argument("out", type=Path, metavar="OUT", help="a new or empty folder")
-    parser.set_defaults(run=_export)
-
-
-def _export(arguments: Namespace) -> int:
-    from lightning_safety.checkpoint.hf.export import export
-    from lightning_safety.checkpoint.storage.manifest import DamagedCheckpointError
-
-    try:
-        export(arguments.checkpoint, arguments.out)
-    except DamagedCheckpointError as error:
-        return _complain(error, status=1)
-    return 0
-
-
-def _declare_check(parser: ArgumentParser) -> None:
-    _declare_model_and_layout(parser)
-    parser.set_defaults(run=_check)
+    return Options(**{name: getattr(arguments, name) for name in limits.LAYOUT_FLAGS}, precision=precision)
 
 
 def _check(arguments: Namespace) -> int:
@@ -141,24 +96,30 @@ def _check(arguments: Namespace) -> int:
     return 0
 
 
-def _declare_plan(parser: ArgumentParser) -> None:
-    job = parser.add_argument_group("job")
-    job.add_argument("--devices", type=_ranks, required=True, metavar="N", help="GPUs in the whole job")
-    job.add_argument("--gpu-memory", type=_amount, required=True, metavar="GIB", help="of each GPU")
-    job.add_argument("--micro-batch-size", type=_rows, required=True, metavar="B", help="rows in one forward pass")
-    job.add_argument("--seq-length", type=_tokens, required=True, metavar="S", help="tokens in a row")
-    job.add_argument("--devices-per-node", type=_ranks, default=8, metavar="N", help="by default 8")
-    job.add_argument("--accumulate-grad-batches", type=_rows, default=1, metavar="N", help="as in the Trainer")
-    job.add_argument("--precision", default="bf16-mixed", help="as in the Trainer; by default bf16-mixed")
-    job.add_argument("--optimizer", choices=["adamw", "adamw-fused", "sgd"], default="adamw", help="by default adamw")
-    _declare_model_and_layout(parser)
-    parser.add_argument("--json", action="store_true", help="answer in JSON")
-    parser.set_defaults(run=_plan)
+def _export(arguments: Namespace) -> int:
+    from lightning_safety.checkpoint.hf.export import export
+    from lightning_safety.checkpoint.storage.manifest import DamagedCheckpointError
+
+    try:
+        export(arguments.checkpoint, arguments.out)
+    except DamagedCheckpointError as error:
+        return _complain(error, status=1)
+    return 0
+
+
+def _diagnose(arguments: Namespace) -> int:
+    from lightning_safety.diagnosis.sources import STANDARD_INPUT, diagnose
+
+    if not arguments.paths and (sys.stdin.isatty() or not sys.stdin.buffer.peek(1)):  # type: ignore[union-attr]
+        raise ValueError("diagnose needs a PATH, or a log on standard input.")
+    findings = diagnose(arguments.paths or [STANDARD_INPUT], _remark)
+    print(as_json(findings) if arguments.json else as_text(findings))
+    return 0 if findings else 1
 
 
 def _plan(arguments: Namespace) -> int:
     limits.read_local_config(arguments.model)  # a refusal need not wait for torch
-    from lightning_safety.preflight.memory.job import GIB, OPTIMIZERS, PlannedJob
+    from lightning_safety.preflight.memory.prediction import GIB, OPTIMIZERS, PlannedJob
     from lightning_safety.preflight.memory.report import plan
 
     job = PlannedJob(
@@ -176,6 +137,18 @@ def _plan(arguments: Namespace) -> int:
     return 0 if report.prediction.fits else 1
 
 
+def _count(most: int, unit: str, text: str) -> int:
+    with suppress(ValueError):
+        if 1 <= int(text) <= most:
+            return int(text)
+    raise ArgumentTypeError(f"{reprlib.repr(text)} is not a whole number from 1 up to {most:,}{unit}")
+
+
+_ranks = partial(_count, limits.MOST_DEVICES, " devices")
+_rows = partial(_count, limits.MOST_ROWS, "")
+_tokens = partial(_count, limits.LONGEST_ROW, " tokens")
+
+
 def _amount(text: str) -> float:
     with suppress(ValueError):
         if 0 < float(text) <= limits.MOST_GIB:
@@ -183,10 +156,16 @@ def _amount(text: str) -> float:
     raise ArgumentTypeError(f"{reprlib.repr(text)} is not a number of GiB above 0, up to {limits.MOST_GIB:,}")
 
 
-# Each command has a summary, and a function that declares its arguments and sets ``run`` to what returns its status.
-COMMANDS: dict[str, tuple[str, Callable[[ArgumentParser], None]]] = {
-    "check": ("Prove on CPU that a layout is exact for a model, from its config alone.", _declare_check),
-    "export": ("Turn a checkpoint into a folder that transformers or PEFT loads.", _declare_export),
-    "diagnose": ("Name the root cause of a failed job, from its logs or its folder.", _declare_diagnose),
-    "plan": ("Predict the memory that a job needs, with no GPU and no weights.", _declare_plan),
-}
+def _remark(text: object) -> None:
+    """One line on standard error. Paths and libraries' messages may hold anything, so control codes are spelled out."""
+    print(f"{PROGRAM}: {printable(' '.join(str(text).split()))}", file=sys.stderr)
+
+
+def _complain(reason: object, status: int) -> int:
+    _remark(reason)
+    return status
+
+
+class _OneLineParser(ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        sys.exit(_complain(f"{textwrap.shorten(message, 200)}. See '{self.prog} --help'.", status=2))

@@ -33,8 +33,7 @@ class NotProved(Exception):
 def check(name: str, options: Options, trust_remote_code: bool = False) -> list[str]:
     """How the layout splits the model, and that it is exact. Unreadable input raises a ``ValueError``."""
     config = load_config(name, trust_remote_code)
-    with torch.device("meta"):
-        model = build_model(config, trust_remote_code)
+    model = build_model(config, trust_remote_code)
     try:
         lines = describe_stacks(make_plan(model, options), options)
     except ValueError as refusal:
@@ -61,10 +60,8 @@ def _on_few_ranks(options: Options) -> Options:
 
 def _launch(model: nn.Module, options: Options) -> list[str]:
     """Rank 0's verdicts. The ranks are forked, so they share the imports, the model and any remote code."""
-    size, forking = (
-        max(2, options.tensor_parallel_size * options.context_parallel_size),
-        multiprocessing.get_context("fork"),
-    )
+    size = max(2, options.tensor_parallel_size * options.context_parallel_size)
+    forking = multiprocessing.get_context("fork")
     with tempfile.TemporaryDirectory() as folder:
         receiver, sender = forking.Pipe(duplex=False)
         arguments = (size, Path(folder, "rendezvous"), model, options, sender)

@@ -1,4 +1,4 @@
-"""The sizes that ``plan`` and ``check`` accept, and reading a config under them. Imports no torch.
+"""The layouts and sizes that ``plan`` and ``check`` accept, and reading a config under them. Imports no torch.
 
 Each limit is many times that of the largest public model, and keeps a slip from costing minutes or gigabytes.
 """
@@ -10,6 +10,16 @@ import reprlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+# The fields of ``Options`` that the command line sets.
+LAYOUT_FLAGS = {
+    "tensor_parallel_size": "--tp-size",
+    "context_parallel_size": "--cp-size",
+    "sequence_parallel": "--sequence-parallel",
+    "activation_checkpointing": "--enable-grad-ckpt",
+    "cpu_offload": "--cpu-offload",
+    "fused_loss": "--fused-loss",
+}
 
 MOST_DEVICES = 2**14
 MOST_GIB = 10**6

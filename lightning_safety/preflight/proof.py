@@ -49,7 +49,7 @@ def prove(model: Any, styles: Styles, mesh: Mesh, options: Options) -> set[nn.Mo
     options = replace(options, fused_loss=options.fused_loss and model.get_output_embeddings() is not None)
     with seeded(0, mesh.device), torch.inference_mode(False), full_float32(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        with mesh.hosts.fail_together(_unproved):
+        with mesh.hosts.fail_together(_verdict):
             guide = build_guide(model, options.tensor_parallel_size)
         try:
             return _compare(model, guide, original, mesh, options, seed=1)
@@ -61,7 +61,7 @@ def _compare(
     model: Any, guide: nn.Module, original: Original, mesh: Mesh, options: Options, seed: int
 ) -> set[nn.Module]:
     sequence, styles = SequenceSplit.of(mesh, options), original.styles
-    with mesh.hosts.fail_together(_unproved):
+    with mesh.hosts.fail_together(_verdict):
         plain, twin = (Twin(model, guide, mesh.device, seed) for _ in range(2))
         given = batches(plain.model, sequence.size, mesh.device)
         whole = _run_whole(plain.model, given)
@@ -74,13 +74,13 @@ def _compare(
     if not mesh.hosts.any([twin.patched or key not in _proved])[0]:
         return covered
 
-    with mesh.hosts.fail_together(_unproved):  # the twin's sizes may not suit the mesh, though the model's do
+    with mesh.hosts.fail_together(_verdict):  # the twin's sizes may not suit the mesh, though the model's do
         twin_styles = {part: style for module, style in styles.items() if (part := twin.of(module)) is not None}
         session = parallelize(twin.model, mesh, options, Original(twin_styles, original.dtype))
-    with mesh.hosts.fail_together(partial(_inexact, twin.model)):
+    with mesh.hosts.fail_together(partial(_verdict, split_twin=twin.model)):
         split = _run_split(twin.model, given, session)
     if difference := min(filter(None, mesh.hosts.gather(next(differences(whole, split), None))), default=None):
-        with mesh.hosts.fail_together(_unproved):
+        with mesh.hosts.fail_together(_verdict):
             _check_steady(Twin(model, guide, mesh.device, seed).model, given, whole)
         stray = min(filter(None, mesh.hosts.gather(first_stray(whole, split, sequence, mesh))), default=None)
         what, error = difference if stray is None else (f"the output of {stray[1]}", stray[2])
@@ -128,18 +128,13 @@ def _run_split(model: nn.Module, given: list[Batch], session: Session) -> Probe:
     return split
 
 
-def _unproved(error: Exception) -> Exception:
-    return error if isinstance(error, Unfusable) else Unproved(_reason(error))
-
-
-def _inexact(twin: nn.Module, error: Exception) -> Exception:
-    """``Unfusable`` is no fault of the layout."""
-    return error if isinstance(error, Unfusable) else Inexact(f"{_culprit(error, twin)} fails ({_reason(error)})")
-
-
-def _reason(error: Exception) -> str:
+def _verdict(error: Exception, split_twin: nn.Module | None = None) -> Exception:
+    """Only a failure of the split twin counts against the layout."""
+    if isinstance(error, Unfusable):  # no fault of the layout
+        return error
     reason = " ".join(str(error).split())[:300].rstrip(".")
-    return reason if type(error) is ValueError else f"{type(error).__name__}: {reason}"
+    reason = reason if type(error) is ValueError else f"{type(error).__name__}: {reason}"
+    return Unproved(reason) if split_twin is None else Inexact(f"{_culprit(error, split_twin)} fails ({reason})")
 
 
 def _culprit(error: Exception, twin: nn.Module) -> str:

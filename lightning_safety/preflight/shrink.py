@@ -59,9 +59,8 @@ def _small(name: str, value: Any, real: dict[str, Any], parts: int) -> Any:
     heads = 2 * parts
     if name == "mamba_d_ssm":
         return heads * HEAD
-    match next(
-        (kind for kind, pattern in _KINDS.items() if re.search(pattern, name.replace("per_layer", "per"))), None
-    ):
+    kinds = (kind for kind, pattern in _KINDS.items() if re.search(pattern, name.replace("per_layer", "per")))
+    match next(kinds, None):
         case "token":
             return value if value < VOCABULARY else VOCABULARY - 1 - value % SPECIAL_TOKENS
         case "vocabulary":

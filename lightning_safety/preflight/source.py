@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 from transformers import AutoConfig, PretrainedConfig, PreTrainedModel
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
@@ -47,8 +48,8 @@ def load_config(model: str, trust_remote_code: bool = False) -> PretrainedConfig
     return config
 
 
-def build_model(config: PretrainedConfig, trust_remote_code: bool = False, **settings: Any) -> PreTrainedModel:
-    """The architecture with its language-modelling head, on the default device, with fresh weights."""
+def build_model(config: PretrainedConfig, trust_remote_code: bool = False) -> PreTrainedModel:
+    """The architecture with its language-modelling head, on the meta device."""
     # Encoders and encoder-decoders are in the table of causal models too, as the decoder that they could be.
     named = " ".join(config.architectures or ())
     kinds = sorted(
@@ -60,7 +61,8 @@ def build_model(config: PretrainedConfig, trust_remote_code: bool = False, **set
         raise ValueError(f"transformers has no language model of the type {config.model_type!r}.")
     try:
         auto = getattr(transformers, f"AutoModelFor{kind}")
-        return auto.from_config(config, trust_remote_code=trust_remote_code, **settings)
+        with torch.device("meta"):
+            return auto.from_config(config, trust_remote_code=trust_remote_code)
     except Exception as error:  # the constructor is the only complete check of a config
         raise ValueError(f"No {config.model_type} model can be built from this config: {_reason(error)}") from error
 

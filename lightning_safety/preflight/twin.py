@@ -71,11 +71,10 @@ class Twin:
 
         children = dict(real.named_children())
         guides: dict[str, nn.Module | None] = {} if guide is None else dict(guide.named_children())
+        is_experts = path.endswith(traits.EXPERT_LIST) and isinstance(real, nn.ModuleList | nn.ModuleDict)
         if inner := _wrapped(real, guide):
             guides, guide = {inner: guide}, None
-        elif (
-            guide is not None and path.endswith(traits.EXPERT_LIST) and isinstance(real, nn.ModuleList | nn.ModuleDict)
-        ):
+        elif guide is not None and is_experts:
             children = {name: child for name, child in children.items() if name in guides}
             set_children(twin, children)
         self._resize(real, twin, guide, only_configs=True)
@@ -127,9 +126,8 @@ class Twin:
         if isinstance(value, MethodType):
             return MethodType(self._translate(value.__func__), self._translate(value.__self__))
         if isinstance(value, partial):
-            bound = partial(
-                self._translate(value.func), *self._translate(value.args), **self._translate(value.keywords)
-            )
+            function, args, keywords = map(self._translate, (value.func, value.args, value.keywords))
+            bound = partial(function, *args, **keywords)
             vars(bound).update(vars(value))
             return bound
         return self._function(value) if isinstance(value, FunctionType) else value
@@ -173,9 +171,8 @@ def _make_comparable(config: Any) -> Any:
 
 def _stop_dropout(holder: object) -> None:
     for name, value in vars(holder).items():
-        if isinstance(value, float) and traits.RANDOM_RATES.search(
-            type(holder).__name__.lower() if name == "p" else name
-        ):
+        meaning = type(holder).__name__.lower() if name == "p" else name
+        if isinstance(value, float) and traits.RANDOM_RATES.search(meaning):
             vars(holder)[name] = 0.0
 
 

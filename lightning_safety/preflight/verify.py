@@ -10,7 +10,7 @@ from lightning_safety.compat.transformers.config import attention_of
 from lightning_safety.distributed.mesh import Mesh, build_mesh
 from lightning_safety.parallel.options import Options
 from lightning_safety.parallel.plan.module import StackPlan, make_plan
-from lightning_safety.parallel.transforms.weights import check_weights
+from lightning_safety.parallel.transforms.fsdp import check_weights
 from lightning_safety.preflight.proof import Inexact, Unproved, prove
 from lightning_safety.preflight.twin import needs_other_attention
 
@@ -48,13 +48,13 @@ def name_layout(options: Options) -> str:
 
 def _prove_all(module: nn.Module, mesh: Mesh, options: Options) -> Iterator[str]:
     by_model: dict[object, list[StackPlan]] = {}
-    for split in make_plan(module, options).stacks:
-        if split.is_split or mesh.topology.model_parallel_size == 1:
-            by_model.setdefault(split.stack.model, []).append(split)
-    for splits in by_model.values():
-        title = splits[0].stack.title
+    for plan in make_plan(module, options).stacks:
+        if plan.is_split or mesh.topology.model_parallel_size == 1:
+            by_model.setdefault(plan.stack.model, []).append(plan)
+    for plans in by_model.values():
+        title = plans[0].stack.title
         try:
-            yield f"{PROVED}: {title} {_prove_model(splits, mesh, options)}"
+            yield f"{PROVED}: {title} {_prove_model(plans, mesh, options)}"
         except Unproved as gap:
             yield f"{UNPROVED}: {name_layout(options)} could not be tried on a twin of {title}: {gap}"
         except Inexact as fault:
@@ -62,12 +62,12 @@ def _prove_all(module: nn.Module, mesh: Mesh, options: Options) -> Iterator[str]
             raise Inexact(message) from fault.__cause__
 
 
-def _prove_model(splits: list[StackPlan], mesh: Mesh, options: Options) -> str:
-    if (model := splits[0].stack.model) is None:
+def _prove_model(plans: list[StackPlan], mesh: Mesh, options: Options) -> str:
+    if (model := plans[0].stack.model) is None:
         raise Unproved("it is not a Hugging Face model")
-    styles = {module: style for split in splits for module, style in split.styles.items()}
+    styles = {module: style for plan in plans for module, style in plan.styles.items()}
     covered = prove(model, styles, mesh, options)
-    if idle := [plan.name for split in splits for plan in split.blocks if plan.block not in covered]:
+    if idle := [part.name for plan in plans for part in plan.blocks if part.block not in covered]:
         raise Unproved(f"text alone does not reach {idle[0]}; what it does reach is exact")
     unlike = {
         f", in 32-true in place of {options.precision}": options.precision != "32-true",

@@ -81,5 +81,5 @@ def test_remote_code_runs_only_when_trusted(tmp_path, monkeypatch):
     ],
 )
 def test_a_config_is_built_as_the_kind_of_model_that_it_describes(family, settings, expected):
-    with torch.device("meta"):
-        assert type(build_model(models.config(family, **settings))).__name__ == expected
+    model = build_model(models.config(family, **settings))
+    assert (type(model).__name__, model.device) == (expected, torch.device("meta"))

@@ -10,7 +10,7 @@ import shutil
 import socket
 import time
 import zlib
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from uuid import uuid4
 
@@ -38,12 +38,6 @@ class Draft:
         except OSError:
             shutil.rmtree(self.folder, ignore_errors=True)
             raise
-
-    def __enter__(self) -> "Draft":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def publish(self, manifest: Manifest) -> None:
         """Make the files in ``data`` the checkpoint at ``target``, in place of any that is there."""
@@ -77,12 +71,12 @@ class Draft:
 
 def remove(path: Path) -> None:
     if os.path.lexists(path):
-        with Draft(path) as draft:
+        with closing(Draft(path)) as draft:
             path.rename(draft.entry)
 
 
 def link(path: Path, to: Path) -> None:
-    with Draft(path) as draft:
+    with closing(Draft(path)) as draft:
         draft.entry.symlink_to(os.path.relpath(to, path.parent))
         draft.swap_in()
 

@@ -1,7 +1,7 @@
 """Trying a folder before step 1, so that one that cannot take checkpoints does not fail hours into the run."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 from lightning_safety.checkpoint.storage import folder
@@ -32,7 +32,7 @@ def trial_room(parent: Path, links: bool = False) -> Iterator[Path]:
         with _needing("Use a folder that is writable and has room"):
             for new in reversed([path for path in (parent, *parent.parents) if not path.exists()]):
                 cleanup.callback(_remove_if_empty, new)
-            draft = cleanup.enter_context(folder.Draft(parent / "trial"))
+            draft = cleanup.enter_context(closing(folder.Draft(parent / "trial")))
             draft.data.mkdir(parents=True)
             for name in ("old", "new"):
                 folder.write_file(draft.data / name, b"trial")

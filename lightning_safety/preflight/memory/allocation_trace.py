@@ -2,14 +2,11 @@
 
 import weakref
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
-from unittest.mock import patch
 
-import torch
 from torch import Tensor, UntypedStorage
 
 from lightning_safety.compat.torch.memory import FSDP_NAMESPACES
@@ -57,21 +54,14 @@ class AllocationTracer:
         keys = {id(tensor.untyped_storage()) for tensor in tensors}
         return [self._open[key] for key in keys if key in self._open]
 
-    @contextmanager
-    def following_resizes(self) -> Iterator[None]:
+    def note_resize(self, resize: Callable[[UntypedStorage, int], Any], storage: UntypedStorage, size: int) -> Any:
         """FSDP frees gathered weights, and gathers them again, by resizing their storage. No operator shows that."""
-        resize = UntypedStorage.resize_
-
-        def resize_and_note(storage: UntypedStorage, size: int) -> Any:
-            result = resize(storage, size)
-            if id(storage) in self._open:
-                self._open[id(storage)].purpose = "buffers"
-                self._end(id(storage))
-                self._begin(storage, "buffers")
-            return result
-
-        with patch.object(torch.UntypedStorage, "resize_", resize_and_note):
-            yield
+        result = resize(storage, size)
+        if id(storage) in self._open:
+            self._open[id(storage)].purpose = "buffers"
+            self._end(id(storage))
+            self._begin(storage, "buffers")
+        return result
 
     def _begin(self, storage: UntypedStorage, purpose: str) -> None:
         self.now += 1

@@ -9,8 +9,9 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import UntypedStorage, nn
 
+from lightning_safety.compat.intercept import intercepted
 from lightning_safety.compat.torch.dtensor import local
 from lightning_safety.compat.torch.memory import replace_tensors
 from lightning_safety.distributed.mesh import build_mesh
@@ -65,7 +66,11 @@ class DryRun:
         """Raises ``TooManySteps`` once a block's forward has taken more events than ``patience``."""
         session, tracer, trace = self._session, self._tracer, Trace(self._tracer.now)
         first = len(tracer.allocations)
-        with self._fake_tensors, tracer.following_resizes(), as_on_cuda(trace.queries.add):
+        with (
+            self._fake_tensors,
+            intercepted(UntypedStorage, "resize_", tracer.note_resize),
+            as_on_cuda(trace.queries.add),
+        ):
             tokens = torch.ones(rows, length, dtype=torch.int64)
             with session.step(session.agree(Phase.TRAINING), backward_follows=True):
                 with self._for_all_blocks(patience), session.options.autocast(session.mesh.device):

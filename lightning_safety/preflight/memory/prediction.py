@@ -1,20 +1,21 @@
-"""From the trace of one forward and backward pass to the peak of a job in full swing."""
+"""A planned job, and its peak in full swing, from the trace of one forward and backward pass."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from lightning_safety.compat.torch.memory import fake_ranks
 from lightning_safety.compat.transformers.config import attention_of
 from lightning_safety.parallel.attention_guard import largest_safe_batch
+from lightning_safety.parallel.options import Options
 from lightning_safety.preflight.memory.allocation_trace import FOREVER, Allocation, TooManySteps, at_peak
 from lightning_safety.preflight.memory.dry_run import DryRun, Shard, Trace
-from lightning_safety.preflight.memory.job import GIB, PlannedJob
 from lightning_safety.preflight.memory.thinning import thin
 
+GIB = 2**30
 PURPOSES = ("weights", "gradients", "optimizer", "activations", "logits", "buffers")
 
 # What no tensor accounts for. These are allowances; benchmarks/memory_plan.py measures the real sizes on a GPU.
@@ -26,6 +27,40 @@ _HOST_PROCESS = 2.5 * GIB  # Python, torch, Lightning, transformers and CUDA's l
 _MOST_TRACED_TOKENS = 2**19
 _PATIENCE = 2500  # events in a block's forward; a transformer's takes about 200
 _FOLDED_LENGTH = 64
+
+
+class Optimizer(NamedTuple):
+    """What an optimizer holds, in copies of the trained weights."""
+
+    title: str
+    state: int
+    temporaries: int
+
+
+OPTIMIZERS = {
+    "adamw": Optimizer("AdamW", state=2, temporaries=1),  # on CUDA it takes the roots of all second moments at once
+    "adamw-fused": Optimizer("AdamW(fused=True)", state=2, temporaries=0),
+    "sgd": Optimizer("SGD without momentum", state=0, temporaries=0),
+}
+
+
+@dataclass(frozen=True)
+class PlannedJob:
+    options: Options
+    devices: int
+    gpu_bytes: float
+    rows: int  # of a micro-batch
+    length: int
+    optimizer: Optimizer = OPTIMIZERS["adamw"]
+    accumulates: bool = False
+    devices_per_node: int = 8
+
+    def __post_init__(self) -> None:
+        self.options.topology(0, self.devices)
+
+    @property
+    def ranks_per_node(self) -> int:
+        return min(self.devices, self.devices_per_node)
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from lightning_safety.preflight.memory.job import PlannedJob
-from lightning_safety.preflight.memory.prediction import Prediction, Predictor
+from lightning_safety.preflight.memory.prediction import PlannedJob, Prediction, Predictor
 
 Change = tuple[str, Any]  # a field of ``Options``, and its new value
 
@@ -56,9 +55,8 @@ def _ladder(predict: Predictor, job: PlannedJob) -> list[Change]:
     ladder = [("fused_loss", True), split_sequence, ("activation_checkpointing", True)]
     for size in range(options.tensor_parallel_size + 1, job.ranks_per_node + 1):  # too much traffic to leave a node
         ladder += [("tensor_parallel_size", size), split_sequence]
-    ladder += [
-        ("context_parallel_size", options.context_parallel_size << n) for n in range(1, job.devices.bit_length())
-    ]
+    for doublings in range(1, job.devices.bit_length()):
+        ladder.append(("context_parallel_size", options.context_parallel_size << doublings))
     # The state is sharded over all ranks already. If that alone is too much, only offloading helps.
     smallest = predict(replace(job, rows=1))
     ladder.insert(0 if smallest.phase == "optimizer step" and not smallest.fits else len(ladder), ("cpu_offload", True))

@@ -3,22 +3,11 @@
 import json
 from dataclasses import dataclass, field
 
-import torch
-
 from lightning_safety.parallel.options import Options
-from lightning_safety.preflight.memory.job import GIB, PlannedJob
-from lightning_safety.preflight.memory.prediction import Prediction, predictor
+from lightning_safety.preflight.limits import LAYOUT_FLAGS
+from lightning_safety.preflight.memory.prediction import GIB, PlannedJob, Prediction, predictor
 from lightning_safety.preflight.memory.remedies import cheapest_layouts, exhausted, largest_micro_batch
 from lightning_safety.preflight.source import build_model, load_config, quietly
-
-_FLAGS = {
-    "tensor_parallel_size": "--tp-size",
-    "context_parallel_size": "--cp-size",
-    "sequence_parallel": "--sequence-parallel",
-    "activation_checkpointing": "--enable-grad-ckpt",
-    "cpu_offload": "--cpu-offload",
-    "fused_loss": "--fused-loss",
-}
 
 
 @dataclass
@@ -90,11 +79,9 @@ class MemoryReport:
 @quietly()
 def plan(source: str, job: PlannedJob, trust_remote_code: bool = False) -> MemoryReport:
     """Predict the job's memory and, if that is too much, look for what would fit."""
-    config = load_config(source, trust_remote_code)
-    with torch.device("meta"):
-        model = build_model(config, trust_remote_code)
+    model = build_model(load_config(source, trust_remote_code), trust_remote_code)
     weights = list(model.parameters())
-    sizes = sum(map(torch.numel, weights)), sum(weight.nbytes for weight in weights) * job.ranks_per_node
+    sizes = sum(weight.numel() for weight in weights), sum(weight.nbytes for weight in weights) * job.ranks_per_node
     with predictor(model, job.devices) as predict:
         report = MemoryReport(type(model).__name__, *sizes, predict(job))
         if not report.prediction.fits:
@@ -120,7 +107,7 @@ def _attention(prediction: Prediction) -> str:
 
 def _flags(options: Options) -> list[str]:
     words = []
-    for name, flag in _FLAGS.items():
+    for name, flag in LAYOUT_FLAGS.items():
         value = getattr(options, name)
         words += [flag] if value is True else [flag, str(value)] if value > 1 else []
     return words

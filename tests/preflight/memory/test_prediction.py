@@ -3,22 +3,19 @@
 from collections import Counter
 
 import pytest
-import torch
 
 from benchmarks import memory_plan
 from benchmarks.memory_plan import Case
 from lightning_safety.parallel.options import Options
 from lightning_safety.parallel.plan.structure import find_stacks
 from lightning_safety.preflight.memory import prediction
-from lightning_safety.preflight.memory.job import GIB, OPTIMIZERS, PlannedJob
+from lightning_safety.preflight.memory.prediction import GIB, OPTIMIZERS, PlannedJob
 from lightning_safety.preflight.source import build_model
 from tests.support import models, ranks
 
 
 def predicted(config, rows, length, devices=1, precision="32-true", job=None, **layout):
-    with torch.device("meta"):
-        model = build_model(config)
-    with prediction.predictor(model, devices) as predict:
+    with prediction.predictor(build_model(config), devices) as predict:
         return predict(
             PlannedJob(Options(precision=precision, **layout), devices, 80 * GIB, rows, length, **(job or {}))
         )
