@@ -18,22 +18,22 @@ from lightning_safety.distributed.mesh import Group
 
 def all_reduce(tensor: Tensor, group: Group) -> Tensor:
     """The sum over the group."""
-    return tensor if group.size == 1 else _AllReduce.apply(tensor, group.name)
+    return tensor if group.size == 1 else _Collective.apply(tensor, None, None, group.name, group.size)
 
 
 def all_gather(tensor: Tensor, dim: int, group: Group) -> Tensor:
     """The group's chunks, joined along ``dim``."""
-    return tensor if group.size == 1 else _AllGather.apply(tensor, dim, group.name, group.size)
+    return tensor if group.size == 1 else _Collective.apply(tensor, None, dim, group.name, group.size)
 
 
 def reduce_scatter(tensor: Tensor, dim: int, group: Group) -> Tensor:
     """This rank's chunk of the sum over the group."""
-    return tensor if group.size == 1 else _ReduceScatter.apply(tensor, dim, group.name, group.size)
+    return tensor if group.size == 1 else _Collective.apply(tensor, dim, None, group.name, group.size)
 
 
 def all_to_all(tensor: Tensor, split: int, join: int, group: Group) -> Tensor:
     """Trade chunks, so that a tensor that was split along ``join`` is split along ``split`` instead."""
-    return tensor if group.size == 1 else _AllToAll.apply(tensor, split, join, group.name, group.size)
+    return tensor if group.size == 1 else _Collective.apply(tensor, split, join, group.name, group.size)
 
 
 def with_true_gradient(tensor: Tensor, *groups: Group) -> Tensor:
@@ -73,27 +73,29 @@ def _joined(chunks: Tensor, dim: int) -> Tensor:
     return chunks.movedim(0, dim).flatten(dim, dim + 1).contiguous()
 
 
-def _all_gather(tensor: Tensor, dim: int, group: str, size: int) -> Tensor:
-    return _joined(raw.all_gather(tensor.contiguous().unsqueeze(0), group, size), dim)
+def _communicate(tensor: Tensor, split: int | None, join: int | None, group: str, size: int) -> Tensor:
+    sent = tensor.contiguous() if split is None else _stacked(tensor, split, size)
+    if join is None:
+        return raw.all_reduce(sent, group) if split is None else raw.reduce_scatter(sent.flatten(0, 1), group, size)
+    chunks = raw.all_gather(sent.unsqueeze(0), group, size) if split is None else raw.all_to_all(sent, group, size)
+    return _joined(chunks, join)
 
 
-def _reduce_scatter(tensor: Tensor, dim: int, group: str, size: int) -> Tensor:
-    return raw.reduce_scatter(_stacked(tensor, dim, size).flatten(0, 1), group, size)
+class _Collective(torch.autograd.Function):
+    """A rank sends each other one its chunk along ``split``, or all, and joins what it gets along ``join``, or sums it.
 
+    The adjoint is the same with the two dimensions swapped.
+    """
 
-def _all_to_all(tensor: Tensor, split: int, join: int, group: str, size: int) -> Tensor:
-    return _joined(raw.all_to_all(_stacked(tensor, split, size), group, size), join)
-
-
-class _AllReduce(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, group: str) -> Tensor:
-        ctx.group = group
-        return raw.all_reduce(tensor.contiguous(), group)
+    def forward(ctx: Any, tensor: Tensor, split: int | None, join: int | None, group: str, size: int) -> Tensor:
+        ctx.split, ctx.join, ctx.group, ctx.size = split, join, group, size
+        result = _communicate(tensor, split, join, group, size)
+        return result if join is None else result.detach()  # not a view, so that the model may edit it in place
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        return raw.all_reduce(gradient.contiguous(), ctx.group), None
+        return _communicate(gradient, ctx.join, ctx.split, ctx.group, ctx.size), None, None, None, None
 
 
 class _MeanGradient(torch.autograd.Function):
@@ -105,36 +107,3 @@ class _MeanGradient(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
         return mean(gradient, *ctx.groups), None
-
-
-class _AllGather(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, dim: int, group: str, size: int) -> Tensor:
-        ctx.dim, ctx.group, ctx.size = dim, group, size
-        return _all_gather(tensor, dim, group, size).detach()  # not a view, so that the model may edit it in place
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:
-        return _reduce_scatter(gradient, ctx.dim, ctx.group, ctx.size), None, None, None
-
-
-class _ReduceScatter(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, dim: int, group: str, size: int) -> Tensor:
-        ctx.dim, ctx.group, ctx.size = dim, group, size
-        return _reduce_scatter(tensor, dim, group, size)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:
-        return _all_gather(gradient, ctx.dim, ctx.group, ctx.size), None, None, None
-
-
-class _AllToAll(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, split: int, join: int, group: str, size: int) -> Tensor:
-        ctx.split, ctx.join, ctx.group, ctx.size = split, join, group, size
-        return _all_to_all(tensor, split, join, group, size).detach()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:
-        return _all_to_all(gradient, ctx.join, ctx.split, ctx.group, ctx.size), None, None, None, None

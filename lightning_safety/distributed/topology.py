@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Topology:
-    """One rank's place in the job.
+    """One rank's position in the job.
 
     Ranks are ordered as (replica, data shard, context, tensor), so the ranks that talk most are neighbours. The
     tensor- and context-parallel ranks that work on the same batch are a *model-parallel group*.
@@ -35,7 +35,3 @@ class Topology:
     def first_in_group(self) -> int:
         """The first rank of this one's model-parallel group, which speaks for their batch."""
         return self.data_rank * self.model_parallel_size
-
-    @property
-    def is_first_in_group(self) -> bool:
-        return self.rank == self.first_in_group

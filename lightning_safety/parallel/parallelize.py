@@ -15,9 +15,8 @@ from lightning_safety.parallel.runtime.cache import watch_calls
 from lightning_safety.parallel.runtime.session import Runtime, Session
 from lightning_safety.parallel.transforms.block import transform_stack
 from lightning_safety.parallel.transforms.compile import check_compiler
-from lightning_safety.parallel.transforms.fsdp import shard_root
+from lightning_safety.parallel.transforms.fsdp import check_weights, place_buffers, shard_root
 from lightning_safety.parallel.transforms.precision import match_dtypes
-from lightning_safety.parallel.transforms.weights import check_weights, place_buffers
 
 
 def parallelize(module: nn.Module, mesh: Mesh, options: Options, original: Original | None = None) -> Session:

@@ -9,9 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 Forward = Callable[..., Any]
-Wrapper = Callable[
-    ..., Any
-]  # called as wrapper(inner, *args, **kwargs), where inner is the Forward that it goes around
+Wrapper = Callable[..., Any]  # called as wrapper(inner, *args, **kwargs), with the Forward that it goes around
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 

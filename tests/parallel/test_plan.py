@@ -9,8 +9,9 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import default_collate
 
+from lightning_safety.distributed.sync_check import RanksOutOfStep
 from lightning_safety.parallel.options import Options
-from lightning_safety.parallel.plan.block import PerToken, Unit
+from lightning_safety.parallel.plan.block import Attention, PerToken, Unit
 from lightning_safety.parallel.plan.branches import Branch
 from lightning_safety.parallel.plan.linear import LINEAR_KINDS, LinearKind
 from lightning_safety.parallel.plan.module import make_plan
@@ -43,6 +44,15 @@ def test_planning_changes_nothing_and_gives_a_frozen_plan():
         plan.units = ()
     with pytest.raises(TypeError):
         plan.styles["mlp"] = COLWISE
+
+
+def test_attention_that_may_build_its_own_masks_is_known_without_a_split_sequence():
+    model = models.model("phi3")
+    model.model.layers[0].self_attn.mixer = nn.Conv1d(1, 1, 1)
+    (stack,) = make_plan(model, Options(**TP)).stacks
+    expected = [Attention(on_chunks=False, has_all_heads=True), Attention(on_chunks=True, has_all_heads=True)]
+    assert [plan.attention["self_attn"] for plan in stack.blocks[:2]] == expected
+    assert not stack.blocks[0].branches
 
 
 class ScaledLinear(nn.Linear):
@@ -111,3 +121,34 @@ def test_the_debug_log_has_each_blocks_chain():
     outcome, _ = ranks.launch(2, log_the_chain)
     chain = "gather for inference > FSDP > write audit > split sequence > recompute > local weights > forward"
     assert (outcome.error, f"model.model.layers.1: {chain}\n" in outcome.output) == (None, True), outcome.output
+
+
+def train_with_a_hook_in_float32():
+    model, seen = models.model(), set()
+    first = model.model.layers[0]
+    first.register_forward_pre_hook(lambda _, args: (args[0].float(), *args[1:]))
+    first.input_layernorm.register_forward_pre_hook(lambda _, args: seen.add(args[0].dtype))
+    batches = parity.loader([default_collate(models.rows(2))])
+    parity.trainer({"verify": False}, precision="bf16-true").fit(parity.Task(model), batches)
+    return seen
+
+
+def test_the_hidden_states_are_cast_after_the_users_hooks():
+    assert ranks.run(1, train_with_a_hook_in_float32) == [{torch.bfloat16}]
+
+
+def read_alone(model, batch):
+    loss = parity.model_loss(model, batch)
+    if torch.distributed.get_rank() == 0:
+        next(model.model.layers[0].mlp.parameters()).tolist()
+    return loss
+
+
+def stray_in_a_step():
+    batches = parity.loader([default_collate(models.rows(2))])
+    with pytest.raises(RanksOutOfStep):
+        parity.trainer(TP | {"verify": False}).fit(parity.Task(models.model(), read_alone), batches)
+
+
+def test_a_rank_that_strays_in_a_step_is_found_without_data_parallelism():
+    ranks.run(2, stray_in_a_step)

@@ -1,10 +1,11 @@
-"""What autograd knows and has no public word for."""
+"""What autograd and modules know and have no public word for: edits, hooks and modes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn, overrides
 
 Hooks = tuple[dict[int, Any] | None, dict[int, Any] | None]
 
@@ -39,6 +40,20 @@ def set_gradient_hooks(tensor: Tensor, hooks: Hooks) -> None:
     for name, kept in zip(("_backward_hooks", "_post_accumulate_grad_hooks"), hooks, strict=True):
         if kept:
             setattr(tensor, name, kept)
+
+
+def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def backward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    return [*module._backward_pre_hooks.values(), *module._backward_hooks.values()]
+
+
+def without_mode(kind: type) -> AbstractContextManager[object]:
+    """Step out of the innermost ``TorchFunctionMode`` if it is of this kind, so that it costs nothing."""
+    is_active = isinstance(overrides._get_current_function_mode(), kind)
+    return overrides._pop_mode_temporarily() if is_active else nullcontext()
 
 
 def was_unscaled(scaler: torch.amp.GradScaler, optimizer: Any) -> bool:

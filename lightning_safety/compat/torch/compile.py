@@ -1,16 +1,21 @@
-"""The compiler's errors, settings and caches, which have no public names."""
+"""The compiler's errors, settings and caches, which have no public names, and hooks that it cannot tell apart."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch._dynamo
 import torch._functorch.config
 import torch.compiler.config
+from torch import nn
 from torch._dynamo import exc
 
 # Raised while tracing, so before any of the function has run.
 GRAPH_BREAKS = (exc.Unsupported, exc.UncapturedHigherOrderOpError, exc.UserError)
+
+# torch numbers a module's hooks, and the compiler of torch 2.7 makes a graph for each number. Those of
+# ``before_forward`` and ``after_forward`` all have this one, so a module can have one of each. They take keywords.
+_HOOK_ID = -1
 
 _TRACING = {
     # Training or evaluation, a mask or none, a first or any length, and each kind of layer: 8 graphs are too few.
@@ -34,3 +39,11 @@ def forget_traces(operator: Any, reason: str) -> None:
     """Make ``torch.compile`` see a kernel that was registered after the operator was first traced, here or on disk."""
     operator._dispatch_cache.clear()
     torch.compiler.config.cache_key_tag += f"+{reason}"
+
+
+def before_forward(module: nn.Module, hook: Callable[..., Any]) -> None:
+    module._forward_pre_hooks[_HOOK_ID], module._forward_pre_hooks_with_kwargs[_HOOK_ID] = hook, True
+
+
+def after_forward(module: nn.Module, hook: Callable[..., Any]) -> None:
+    module._forward_hooks[_HOOK_ID], module._forward_hooks_with_kwargs[_HOOK_ID] = hook, True

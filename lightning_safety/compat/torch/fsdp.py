@@ -38,14 +38,14 @@ def wait_for_edits(root: Any) -> None:
         stream.wait_stream(state._device_handle.current_stream())
 
 
+def _group(unit: Any) -> Any:
+    """None for a unit without parameters of its own."""
+    return unit._get_fsdp_state()._fsdp_param_group
+
+
 def records(unit: Any) -> list[Any]:
     """What FSDP keeps for each of the unit's parameters."""
-    group = unit._get_fsdp_state()._fsdp_param_group
-    return group.fsdp_params if group else []
-
-
-def shards(unit: Any) -> list[nn.Parameter]:
-    return [weight.sharded_param for weight in records(unit)]
+    return group.fsdp_params if (group := _group(unit)) else []
 
 
 def copies(unit: Any) -> dict[nn.Parameter, nn.Parameter]:
@@ -62,17 +62,16 @@ def replacements(unit: Any) -> Iterator[nn.Parameter]:
 
 
 def is_gathered(unit: Any) -> bool:
-    group = unit._get_fsdp_state()._fsdp_param_group
-    return group is not None and group.is_unsharded
+    return (group := _group(unit)) is not None and group.is_unsharded
 
 
 def trained_dtypes(unit: Any) -> set[torch.dtype]:
-    return {shard.dtype for shard in shards(unit) if shard.requires_grad}
+    return {weight.sharded_param.dtype for weight in records(unit) if weight.sharded_param.requires_grad}
 
 
 def before_backward(unit: Any, notify: Callable[[], None]) -> None:
     """Call ``notify`` whenever a backward pass reaches the unit, before FSDP gathers anything for it."""
-    if (group := unit._get_fsdp_state()._fsdp_param_group) is None:
+    if (group := _group(unit)) is None:
         return
     gather = group.pre_backward
 
@@ -84,9 +83,8 @@ def before_backward(unit: Any, notify: Callable[[], None]) -> None:
 
 
 def expect_gradients(unit: Any) -> None:
-    """FSDP settles the dtypes of gradients at a unit's first use, and has none for one that was frozen then."""
-    group = unit._get_fsdp_state()._fsdp_param_group
-    if group is not None and group._orig_dtype is None and trained_dtypes(unit):
+    """FSDP fixes the dtypes of gradients at a unit's first use, and has none for one that was frozen then."""
+    if (group := _group(unit)) is not None and group._orig_dtype is None and trained_dtypes(unit):
         group._init_mp_dtypes()
 
 
@@ -95,8 +93,7 @@ def reduce_missing_gradients(unit: Any, note_used: Callable[[nn.Parameter], None
 
     FSDP packs only the gradients that exist, so ranks that used different weights would add up unrelated numbers.
     """
-    group = unit._get_fsdp_state()._fsdp_param_group
-    if group is None:
+    if (group := _group(unit)) is None:
         return
     reduce = group.post_backward
 

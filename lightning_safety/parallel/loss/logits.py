@@ -81,12 +81,12 @@ class Logits:
         return replace(self, curve=Curve(self.curve.scale, 1.0))
 
     def reshape(self, *shape: Any) -> "Logits":
-        return self._with_shape(self._outline().reshape(*shape).shape)
+        return self._with_shape(self._meta_tensor().reshape(*shape).shape)
 
     view = reshape
 
     def flatten(self, *args: Any, **kwargs: Any) -> "Logits":
-        return self._with_shape(self._outline().flatten(*args, **kwargs).shape)
+        return self._with_shape(self._meta_tensor().flatten(*args, **kwargs).shape)
 
     def __getitem__(self, index: Any) -> "Logits":
         parts = index if isinstance(index, tuple) else (index,)
@@ -126,7 +126,7 @@ class Logits:
             raise ValueError(f"{self.title} got {target.numel()} labels for {len(self.hidden)} tokens.")
         return self.cross_entropy(self, target, ignore_index, reduction)
 
-    def _outline(self) -> Tensor:
+    def _meta_tensor(self) -> Tensor:
         return torch.empty((), device="meta").expand(self.shape)
 
     def _with_shape(self, shape: torch.Size) -> "Logits":

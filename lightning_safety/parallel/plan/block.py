@@ -20,7 +20,7 @@ from lightning_safety.parallel.plan.styles import COLWISE, GATHER_OUTPUT, Style,
 class Attention(NamedTuple):
     """What an attention module has when it calls its attention function."""
 
-    on_chunks: bool  # only its context-parallel rank's tokens
+    on_chunks: bool  # of a split sequence, only its context-parallel rank's tokens; if not, it may build its own masks
     has_all_heads: bool  # on each tensor-parallel rank, as after a fused projection
 
 
@@ -66,7 +66,7 @@ def plan_block(
 ) -> BlockPlan:
     """``styles`` are those of the block's whole stack, and ``sequence`` says whether that splits the sequence."""
     paths = {module: path for path, module in block.named_modules()}
-    branches = plan_branches(block, styles, options.sequence_parallel) if sequence else {}
+    branches = plan_branches(block, styles, sequence and options.sequence_parallel)
     whole = {part for branch, kind in branches.items() if kind is Branch.WHOLE_SEQUENCE for part in branch.modules()}
     scatters = [branch for branch, kind in branches.items() if Branch.REDUCE_SCATTER in kind]
     attention = {}
@@ -81,7 +81,7 @@ def plan_block(
         tensor_parallel=bool(styles),
         splits_sequence=sequence,
         styles=MappingProxyType({path: styles[module] for module, path in paths.items() if module in styles}),
-        branches=MappingProxyType({paths[branch]: kind for branch, kind in branches.items()}),
+        branches=MappingProxyType({paths[branch]: kind for branch, kind in branches.items() if sequence}),
         scattering=frozenset(paths[part] for branch in scatters for part in closing_modules(branch, styles)),
         attention=MappingProxyType(attention),
         whole_inputs=frozenset(mask_inputs(block)),

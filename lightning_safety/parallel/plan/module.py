@@ -1,5 +1,6 @@
 """The plan for a whole module: what is split how. What cannot be split exactly is refused here."""
 
+from collections.abc import Set
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -50,22 +51,11 @@ class Original(NamedTuple):
     dtype: torch.dtype
 
 
-class _Split(NamedTuple):
-    styles: Styles
-    sequence: bool
-
-
 def make_plan(module: nn.Module, options: Options, original: Original | None = None) -> Plan:
     given, dtype = original or (None, options.compute_dtype)
     stacks = find_stacks(module, options.wrap)
     shared, float32 = shared_parameters(module, stacks), _float32_weights(module, dtype)
-    plans = []
-    for stack, split in _split_all(stacks, shared | float32, options, given).items():
-        # Embeddings in fp32 mean that the model wants its hidden states in fp32 between the blocks.
-        wide = any(isinstance(part, nn.Embedding) and part.weight in float32 for part in stack.owner.children())
-        cast = None if stack.model is None or wide else options.compute_dtype
-        blocks = enumerate(stack.blocks.items())
-        plans.append(StackPlan(stack, tuple(plan_block(*b, *split, None if i else cast, options) for i, b in blocks)))
+    plans = _plan_stacks(stacks, shared, float32, options, given)
     return Plan(tuple(plans), frozenset(shared), replicated_parameters(module, dtype), float32)
 
 
@@ -87,25 +77,33 @@ def _float32_weights(module: nn.Module, dtype: torch.dtype) -> frozenset[nn.Para
     return frozenset(found)
 
 
-def _split_all(
-    stacks: list[Stack], shared: set[nn.Parameter], options: Options, given: Styles | None
-) -> dict[Stack, _Split]:
+def _plan_stacks(
+    stacks: list[Stack], shared: Set[nn.Parameter], float32: Set[nn.Parameter], options: Options, given: Styles | None
+) -> list[StackPlan]:
     """Split every stack that can be. A trained Hugging Face model must be; a frozen one, or a plain module, may not."""
     if options.tensor_parallel_size > 1:
         check_overrides(options.tensor_parallel_plan, stacks)
-    splits, refusals = {}, []
+    plans, refusals = [], []
     for stack in stacks:
         try:
-            splits[stack] = _split(stack, stacks, shared, options, given)
+            styles, sequence = _split(stack, stacks, {*shared, *float32}, options, given)
         except ValueError as refusal:
             if stack.model is not None and any(parameter.requires_grad for parameter in stack.model.parameters()):
                 raise
-            splits[stack] = _Split({}, False)
+            styles, sequence = {}, False
             refusals.append(refusal)
+        # Embeddings in fp32 mean that the model wants its hidden states in fp32 between the blocks.
+        wide = any(isinstance(part, nn.Embedding) and part.weight in float32 for part in stack.owner.children())
+        cast = None if stack.model is None or wide else options.compute_dtype
+        blocks = [
+            plan_block(name, block, styles, sequence, None if index else cast, options)
+            for index, (name, block) in enumerate(stack.blocks.items())
+        ]
+        plans.append(StackPlan(stack, tuple(blocks)))
 
-    if refusals and not any(split.styles or split.sequence for split in splits.values()):
+    if refusals and not any(plan.is_split for plan in plans):
         raise refusals[0]
-    if options.tensor_parallel_size > 1 and not any(split.styles for split in splits.values()):
+    if options.tensor_parallel_size > 1 and not any(plan.styles for plan in plans):
         raise ValueError(
             f"tensor_parallel_size={options.tensor_parallel_size} would split nothing: "
             f"{stacks[0].title if stacks else 'this module'} has no tensor-parallel plan, and none of that size "
@@ -117,12 +115,13 @@ def _split_all(
             "context_parallel_size splits the layers of a Hugging Face model, and this module has none. Train it "
             "without context parallelism."
         )
-    return splits
+    return plans
 
 
 def _split(
     stack: Stack, stacks: list[Stack], shared: set[nn.Parameter], options: Options, given: Styles | None
-) -> _Split:
+) -> tuple[Styles, bool]:
+    """The stack's styles, and whether its sequence is split."""
     styles: Styles = {}
     if given is not None:
         styles = {m: given[m] for block in stack.blocks.values() for m in block.modules() if m in given}
@@ -133,7 +132,7 @@ def _split(
         _check_splittable(stack, stacks, options)
     if options.context_parallel_size > 1:
         _check_attention(stack)
-    return _Split(styles, options.splits_sequence)
+    return styles, options.splits_sequence
 
 
 def _check_splittable(stack: Stack, stacks: list[Stack], options: Options) -> None:

@@ -47,9 +47,7 @@ UNSPLIT_SIZES = r"(num|n)_(\w+_)?heads?|embed_dim|hidden_size|all_head_size|spli
 
 EXPERTS_ARGUMENTS = re.compile(r"\w+ \w*(index|indices|experts) \w*(weights|scores)")  # stacked experts: Mixtral
 PER_TOKEN_INPUTS = ("_input", "original_hidden_states")  # endings: Gemma 3n's per_layer_input; Zamba
-POSITIONS = re.compile(
-    r"(?!.*bias).*(position|rotary|freqs|scaling)"
-)  # Llama's position_embeddings, but no position_bias
+POSITIONS = re.compile(r"(?!.*bias).*(position|rotary|freqs|scaling)")  # Llama's position_embeddings; no position_bias
 RESIDUAL = "residual"  # what a branch is to add to its result: BLOOM
 SEQUENCE_BOUNDS = "seq"  # flash attention's cu_seq_lens_q, whose length may happen to be the number of heads
 MASKS = ("attention_mask", "causal_mask")  # Llama; Zamba

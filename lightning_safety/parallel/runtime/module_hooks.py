@@ -8,11 +8,10 @@ import torch
 from lightning_utilities.core.rank_zero import rank_zero_warn
 from torch import Tensor, nn
 
-from lightning_safety.compat.torch.hooks import backward_hooks, forward_hooks
+from lightning_safety.compat.torch.autograd import backward_hooks, forward_hooks
 from lightning_safety.distributed.mesh import Mesh
 from lightning_safety.parallel.options import Options
-from lightning_safety.parallel.plan.module import Plan, StackPlan
-from lightning_safety.parallel.plan.structure import Stack
+from lightning_safety.parallel.plan.module import StackPlan
 
 _LIBRARIES = {"lightning_safety", "torch", "transformers", "peft", "accelerate"}
 _REMEDY = (
@@ -24,9 +23,8 @@ _REMEDY = (
 class SplitViews:
     """Warns of such hooks, and makes sure that no loss is built from parts, be it through a hook or in another way."""
 
-    def __init__(self, plan: Plan, mesh: Mesh, options: Options) -> None:
+    def __init__(self, mesh: Mesh, options: Options) -> None:
         self._mesh, self._tolerance = mesh, 1e-5 if options.compute_dtype.itemsize > 2 else 2e-2
-        self._inside = {each.stack: list(_split_modules(each)) for each in plan.stacks if each.is_split}
         self._hook: str | None = None
         self._is_due = mesh.topology.model_parallel_size > 1
 
@@ -45,9 +43,9 @@ class SplitViews:
                     f"{_REMEDY}"
                 )
 
-    def look(self, stack: Stack, *_: Any) -> None:
+    def look(self, plans: StackPlan, *_: Any) -> None:
         """A pre-hook of the stack's first block."""
-        for name, module, sees_parts in self._inside[stack] if self._hook is None else ():
+        for name, module, sees_parts in _split_modules(plans) if self._hook is None else ():
             if any(map(_is_the_users, backward_hooks(module) + (forward_hooks(module) if sees_parts else []))):
                 self._hook = f"the hook on {name}"
                 rank_zero_warn(

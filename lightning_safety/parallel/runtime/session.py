@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from itertools import compress
 from threading import Timer
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import WeakMethod
 
 import torch
@@ -24,14 +24,13 @@ from lightning_safety.distributed.sync_check import Message, Phase, RanksOutOfSt
 from lightning_safety.parallel.options import Options
 from lightning_safety.parallel.plan.module import Plan
 from lightning_safety.parallel.plan.structure import has_forward
-from lightning_safety.parallel.runtime.gradient_hooks import hooks_called, is_hooked
+from lightning_safety.parallel.runtime.gradients import Usage, hooks_called, is_hooked
 from lightning_safety.parallel.runtime.lockstep import Lockstep, Tie
 from lightning_safety.parallel.runtime.module_hooks import SplitViews
 from lightning_safety.parallel.runtime.root import Copies, Root
 from lightning_safety.parallel.runtime.state import ForwardState, StepPhase
-from lightning_safety.parallel.runtime.unused import Usage
-from lightning_safety.parallel.runtime.writes import check_none_replaced, check_none_written
-from lightning_safety.parallel.wrapping import Forward, around
+from lightning_safety.parallel.runtime.writes import WriteAudit, check_none_replaced, check_none_written
+from lightning_safety.parallel.wrapping import Forward, wrap
 
 _log = logging.getLogger(__name__)
 _PATIENCE_SECONDS = 10
@@ -52,11 +51,8 @@ class Runtime:
     def __init__(self, plan: Plan, mesh: Mesh, options: Options) -> None:
         self.states = {each.stack: ForwardState() for each in plan.stacks}
         self.lockstep = Lockstep(list(self.states), mesh)
-        self.split_views = SplitViews(plan, mesh, options)
-
-
-class _Step(NamedTuple):
-    audits: bool
+        self.split_views = SplitViews(mesh, options)
+        self.audit = WriteAudit()
 
 
 class Session:
@@ -73,13 +69,13 @@ class Session:
 
     def __init__(self, root: Root, runtime: Runtime, mesh: Mesh, options: Options, summary: list[str]) -> None:
         self.mesh, self.options, self.summary, self.split_views = mesh, options, summary, runtime.split_views
-        self._root, self._lockstep, self._states = root, runtime.lockstep, list(runtime.states.values())
+        self._root, self._lockstep, self._audit = root, runtime.lockstep, runtime.audit
         blocks = [block for stack in runtime.states for block in stack.blocks.values()]
         self._units: list[Any] = [root, *blocks]
         self._usage = Usage(self._units, mesh)
         self.phase = StepPhase.SHARDED
         self.parameters: list[nn.Parameter] = []  # as the optimizer has them
-        self._step: _Step | None = None
+        self._in_step = False
         self._reached: list[nn.Module] | None = None  # by the side backward that is under way
         self._differentiated_twice: list[Any] = []
         repair_data(record for unit in self._units for record in fsdp.records(unit))
@@ -90,13 +86,14 @@ class Session:
         inside_blocks = {module for block in blocks for module in block.modules()}
         outside_blocks = {name: module for name, module in root.module.named_modules() if module not in inside_blocks}
         self._copies = Copies(outside_blocks)
-        models = find_models(root.module)
         for module in outside_blocks.values():
             if has_forward(module) and next(module.parameters(), None) is not None:
-                around(module)(partial(self._forward, module in models))
-        for model in models:
+                wrap(module, self._call)
+        for model in find_models(root.module):
+            if mesh.topology.model_parallel_size > 1 and model not in inside_blocks:
+                wrap(model, self._with_true_gradients)
             if model.can_generate():
-                around(model, "generate")(self._generate)
+                wrap(model, self._generate, method="generate")
 
     def agree(self, phase: Phase, batch: object = None, out_of_batches: bool = False, when: str = "") -> int | None:
         """Make a sync check. Returns the seed that this rank shares with its model-parallel group, if it is in one."""
@@ -115,9 +112,7 @@ class Session:
 
         A step that ``audits`` compares all gathered weights with their shards, to find writes that leave no trace.
         """
-        self._step = _Step(audits)
-        for state in self._states:
-            state.audits = audits
+        self._in_step, self._audit.is_on = True, audits
         try:
             self._gather()
             with self.randomness(seed):
@@ -131,7 +126,7 @@ class Session:
             self.rest()
             raise
         finally:
-            self._step = None
+            self._in_step = self._audit.is_on = False
 
     def wait_for_blocks(self) -> None:
         """Call before a collective of all ranks: one with blocks still to run needs this rank's shards to get there."""
@@ -142,7 +137,7 @@ class Session:
         """Wait until every rank has run its last block. Returns whether all of them passed the same 32-bit vote."""
         self._gather()
         self.phase = StepPhase.FORWARD_DONE
-        return not self._lockstep.is_needed or set(self._lockstep.finish(vote)) == {vote}
+        return set(self._lockstep.finish(vote)) == {vote}  # also without lockstep: it finds a rank that has strayed
 
     @contextmanager
     def backward(self, loss: Tensor, only_one: bool = True) -> Iterator[Tensor]:
@@ -230,7 +225,7 @@ class Session:
 
     def _check_copies(self) -> None:
         self._copies.check()
-        if self._step is not None and self._step.audits and not self._copies.stale:
+        if self._audit.is_on and not self._copies.stale:
             for unit in self._units:
                 check_none_written(unit, self._root.module.named_parameters())
 
@@ -243,23 +238,19 @@ class Session:
                 )
             fsdp.expect_gradients(unit)
 
-    def _forward(self, is_model: bool, inner: Forward, *args: Any, **kwargs: Any) -> Any:
-        if is_model and self.mesh.topology.model_parallel_size > 1 and torch.is_grad_enabled():
-            # The user may read the gradient of an input, as adversarial training does.
-            args, kwargs = (
-                [self._with_true_gradient(x) for x in args],
-                {k: self._with_true_gradient(x) for k, x in kwargs.items()},
-            )
-        return self._call(inner, *args, **kwargs)
+    def _with_true_gradients(self, inner: Forward, *args: Any, **kwargs: Any) -> Any:
+        """The user may read the gradient of an input, as adversarial training does."""
 
-    def _with_true_gradient(self, value: Any) -> Any:
-        needs_one = isinstance(value, Tensor) and value.requires_grad
-        return with_true_gradient(value, self.mesh.tensor, self.mesh.context) if needs_one else value
+        def convert(value: Any) -> Any:
+            needs_one = isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled()
+            return with_true_gradient(value, self.mesh.tensor, self.mesh.context) if needs_one else value
+
+        return inner(*map(convert, args), **{name: convert(value) for name, value in kwargs.items()})
 
     def _call(self, inner: Forward, *args: Any, **kwargs: Any) -> Any:
         if self.phase is StepPhase.CALL or in_backward():  # the latter under the user's own checkpointing
             return inner(*args, **kwargs)
-        if self._step is not None:
+        if self._in_step:
             with self._calling():
                 return inner(*args, **kwargs)
         with _reminder(_LONELY_CALL % self.mesh.topology.rank):

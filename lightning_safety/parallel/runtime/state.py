@@ -22,4 +22,3 @@ class ForwardState:
     shapes: list[tuple[int, int] | None] = field(default_factory=list)  # per forward under way: rows and length, if cut
     keeps_cache: bool = False  # the caller wants the key/value cache filled, as generation does
     whole_graphs: bool = False  # each block is compiled as one graph, which does its own recomputation
-    audits: bool = False  # this step compares the gathered weights with their shards

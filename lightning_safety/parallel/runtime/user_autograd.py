@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 from lightning_safety.compat.torch.autograd import in_backward
 from lightning_safety.compat.torch.graph import BackwardPass, engine_intercepted, leaves
 from lightning_safety.distributed.collectives import mean
-from lightning_safety.parallel.runtime.gradient_hooks import gradients_set_aside
+from lightning_safety.parallel.runtime.gradients import gradients_set_aside
 from lightning_safety.parallel.runtime.session import Session
 from lightning_safety.parallel.runtime.state import StepPhase
 

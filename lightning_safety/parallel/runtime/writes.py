@@ -10,8 +10,7 @@ from torch.distributed.tensor import DTensor
 from lightning_safety.compat.torch import fsdp
 from lightning_safety.compat.torch.dtensor import own_part
 from lightning_safety.parallel.plan.block import BlockPlan
-from lightning_safety.parallel.runtime.state import ForwardState
-from lightning_safety.parallel.wrapping import Forward, Wrapper
+from lightning_safety.parallel.wrapping import Forward
 
 LOST = (
     "{} was changed in place during a step, where it is a gathered copy, so the change would be lost. Change it "
@@ -29,16 +28,14 @@ def check_none_replaced(module: nn.Module, units: Iterable[nn.Module]) -> None:
         )
 
 
-def audit_writes(plan: BlockPlan, state: ForwardState) -> Wrapper:
-    block, name = plan.block, plan.name
+class WriteAudit:
+    is_on = False  # for the steps that compare the gathered weights with their shards
 
-    def forward(inner: Forward, *args: Any, **kwargs: Any) -> Any:
+    def around_block(self, plan: BlockPlan, inner: Forward, /, *args: Any, **kwargs: Any) -> Any:
         output = inner(*args, **kwargs)
-        if state.audits:
-            check_none_written(block, block.named_parameters(name))
+        if self.is_on:
+            check_none_written(plan.block, plan.block.named_parameters(plan.name))
         return output
-
-    return forward
 
 
 @torch.no_grad()

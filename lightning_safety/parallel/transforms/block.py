@@ -12,17 +12,15 @@ from lightning_safety.parallel.options import Options
 from lightning_safety.parallel.plan.block import BlockPlan
 from lightning_safety.parallel.plan.module import StackPlan
 from lightning_safety.parallel.runtime.session import Runtime
-from lightning_safety.parallel.runtime.writes import audit_writes
 from lightning_safety.parallel.transforms.branches import feed_branches
 from lightning_safety.parallel.transforms.compile import Compiler
 from lightning_safety.parallel.transforms.dropout import separate_dropout
-from lightning_safety.parallel.transforms.fsdp import gather_for_inference, shard
+from lightning_safety.parallel.transforms.fsdp import gather_for_inference, place, shard
 from lightning_safety.parallel.transforms.precision import cast_input
 from lightning_safety.parallel.transforms.recompute import recompute, take_over_from_model
 from lightning_safety.parallel.transforms.sequence import SequenceSplit, join_model_outputs, split_sequence
 from lightning_safety.parallel.transforms.tensor import connect_projections, split_weights
 from lightning_safety.parallel.transforms.ulysses import split_attention
-from lightning_safety.parallel.transforms.weights import place
 from lightning_safety.parallel.wrapping import wrap
 
 log = logging.getLogger(__name__)
@@ -52,16 +50,16 @@ def transform_stack(
         feed_branches(plan, state, sequence)
         connect_projections(plan, state, mesh)
 
-        # Around the block, from the outside in. An entry that is None or False does not apply.
+        # Around the block, from the outside in: pre-hooks, which take keyword arguments, and wrappers of the forward.
         before = {
             "lockstep": lockstep.is_needed and lockstep.before_block,
-            "hook warning": is_first and plans.is_split and partial(runtime.split_views.look, plans.stack),
+            "hook warning": is_first and plans.is_split and partial(runtime.split_views.look, plans),
             "gather for inference": gather_for_inference,
-            "cast": plan.input_dtype and cast_input(block, plan.input_dtype),
         }
         # Here FSDP's hooks gather the weights, and afterwards free them. The user's hooks on the block come next.
         around = {
-            "write audit": audit_writes(plan, state),
+            "cast": plan.input_dtype and cast_input(block, plan.input_dtype),
+            "write audit": partial(runtime.audit.around_block, plan),
             "split sequence": plan.splits_sequence and split_sequence(plan, state, sequence, is_first, is_last),
             "graph break fallback": compiler and compiler.fall_back(block),
             "recompute": recompute(block, stack, state, options),
@@ -69,29 +67,20 @@ def transform_stack(
             "local weights": plan.tensor_parallel and split_weights(plan, left_out, mesh),
             "compile": compiler and compiler.compile(block),
         }
-        after = {"lockstep": lockstep.is_needed and lockstep.after_block}
-        _install(plan, *map(_applying, (before, around, after)), partial(_shard, plan, left_out, mesh, options))
+        hooks, wrappers = _applying(before), _applying(around)
+        log.debug("%s: %s", plan.name, " > ".join([*hooks, "FSDP", *wrappers, "forward"]))
+
+        wrap(block, *wrappers.values())
+        for unit in plan.units:
+            shard(block.get_submodule(unit.path), getattr(mesh, unit.mesh), left_out, options)
+        for hook in reversed(hooks.values()):
+            block.register_forward_pre_hook(hook, prepend=True, with_kwargs=True)
+        if lockstep.is_needed:
+            block.register_forward_hook(lockstep.after_block)
     if plans.splits_sequence:
         join_model_outputs(stack, state, sequence)
 
 
 def _applying(entries: dict[str, Any]) -> dict[str, Any]:
+    """An entry that is None or False does not apply."""
     return {name: entry for name, entry in entries.items() if entry}
-
-
-def _shard(plan: BlockPlan, left_out: Set[nn.Parameter], mesh: Mesh, options: Options) -> None:
-    for unit in plan.units:
-        shard(plan.block.get_submodule(unit.path), getattr(mesh, unit.mesh), left_out, options)
-
-
-def _install(
-    plan: BlockPlan, before: dict[str, Any], around: dict[str, Any], after: dict[str, Any], fsdp: Callable[[], None]
-) -> None:
-    """``before`` are pre-hooks that take keyword arguments, ``around`` wrappers of the forward, and ``after`` hooks."""
-    wrap(plan.block, *around.values())
-    fsdp()
-    for hook in reversed(before.values()):
-        plan.block.register_forward_pre_hook(hook, prepend=True, with_kwargs=True)
-    for hook in after.values():
-        plan.block.register_forward_hook(hook)
-    log.debug("%s: %s", plan.name, " > ".join([*before, "FSDP", *around, "forward", *after]))

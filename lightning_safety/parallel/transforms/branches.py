@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lightning_safety.compat.torch.hooks import after_forward, before_forward
+from lightning_safety.compat.torch.compile import after_forward, before_forward
 from lightning_safety.distributed.collectives import all_gather, local_chunk
 from lightning_safety.parallel.plan import traits
 from lightning_safety.parallel.plan.block import BlockPlan

@@ -1,20 +1,70 @@
-"""FSDP2 itself."""
+"""FSDP2 itself, and the weights as it needs them: with the right dtype, the right device, and rank 0's values."""
 
-from collections.abc import Set
+from collections.abc import Collection, Iterable, Set
 from typing import Any
 
 import torch
-from torch import nn
+import torch.distributed as dist
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from lightning_safety.compat.torch.fsdp import ensure_mean, outside_inference_mode
+from lightning_safety.compat.transformers.models import find_models, is_quantized
+from lightning_safety.diagnosis.ranks import name_ranks
 from lightning_safety.distributed.mesh import Mesh
+from lightning_safety.distributed.sync_check import Message, Phase, as_bytes, checksum, sync_check
 from lightning_safety.parallel.options import Options
 from lightning_safety.parallel.plan.module import Plan
 from lightning_safety.parallel.runtime.root import Root
-from lightning_safety.parallel.transforms.weights import place
+
+
+def check_weights(module: nn.Module, mesh: Mesh) -> None:
+    """Refuse weights that cannot be sharded, and modules that differ between the ranks."""
+    quantized = [type(model).__name__ for model in find_models(module) if is_quantized(model)]
+    for name, parameter in module.named_parameters():
+        if isinstance(parameter, DTensor):
+            raise ValueError(
+                f"{name} is already sharded. This strategy shards the module itself: leave out your own calls of "
+                "fully_shard and parallelize_module."
+            )
+        if nn.parameter.is_lazy(parameter):
+            raise ValueError(f"{name} has no shape yet. Run a lazy module once before the Trainer gets it.")
+        if parameter.dtype.itemsize == 1 and parameter.dtype != torch.bool:
+            quantized.append(f"{name} ({parameter.dtype})")
+    if quantized:
+        raise ValueError(
+            f"{quantized[0]} is quantized, and quantized weights cannot be sharded exactly. Load the model without "
+            "quantization; to save memory, train LoRA adapters over bf16 weights, or use cpu_offload=True."
+        )
+    shapes = checksum([(name, p.shape, p.requires_grad, p.is_meta) for name, p in module.named_parameters()])
+    messages = sync_check(mesh, Message(Phase.SETUP, payload=shapes))
+    if odd := [rank for rank, message in enumerate(messages) if message.payload != messages[0].payload]:
+        raise ValueError(
+            f"The module of {name_ranks(odd)} differs from rank 0's in the names, shapes or freezing of its "
+            "parameters. Build the same module on every rank."
+        )
+
+
+@torch.no_grad()
+def place(
+    parameters: Iterable[nn.Parameter], mesh: Mesh, options: Options, in_float32: Collection[nn.Parameter] = ()
+) -> None:
+    """Move parameters to the device, in the dtype in which they are kept. Those on the meta device stay there."""
+    for parameter in parameters:
+        # A frozen weight needs no fp32 master: if it came in the dtype in which it is used, it stays so.
+        stays = not parameter.is_floating_point() or (
+            not parameter.requires_grad and parameter.dtype == options.compute_dtype
+        )
+        dtype = torch.float32 if parameter in in_float32 else parameter.dtype if stays else options.master_dtype
+        parameter.data = _from_rank_zero(parameter.data.to(dtype), mesh)
+
+
+def place_buffers(module: nn.Module, mesh: Mesh) -> None:
+    """Buffers keep their dtype: rotary tables in half precision would lose the far positions."""
+    for buffer in module.buffers():
+        buffer.data = _from_rank_zero(buffer.data, mesh)
 
 
 def shard_root(module: nn.Module, plan: Plan, mesh: Mesh, options: Options) -> Root:
@@ -27,6 +77,7 @@ def shard_root(module: nn.Module, plan: Plan, mesh: Mesh, options: Options) -> R
 def shard(unit: nn.Module, mesh: DeviceMesh, left_out: Set[nn.Parameter], options: Options) -> None:
     ensure_mean(mesh)
     reduce_dtype = torch.promote_types(options.compute_dtype, torch.float32)
+    offload = CPUOffloadPolicy(pin_memory=mesh.device_type != "cpu") if options.cpu_offload else OffloadPolicy()
     fully_shard(
         unit,
         mesh=mesh,
@@ -34,9 +85,7 @@ def shard(unit: nn.Module, mesh: DeviceMesh, left_out: Set[nn.Parameter], option
         reshard_after_forward=options.reshard_after_forward and not isinstance(unit, Root),
         # FSDP would cast every input, the fp32 rotary tables of some models included.
         mp_policy=MixedPrecisionPolicy(options.compute_dtype, reduce_dtype, cast_forward_inputs=False),
-        offload_policy=CPUOffloadPolicy(pin_memory=mesh.device_type != "cpu")
-        if options.cpu_offload
-        else OffloadPolicy(),
+        offload_policy=offload,
         ignored_params=set(left_out),
     )
 
@@ -46,3 +95,12 @@ def gather_for_inference(unit: Any, *_: Any) -> None:
     if torch.is_inference_mode_enabled():
         with outside_inference_mode():
             unit.unshard()
+
+
+def _from_rank_zero(tensor: Tensor, mesh: Mesh) -> Tensor:
+    if tensor.is_meta:
+        return tensor
+    tensor = tensor.to(mesh.device).contiguous()
+    if mesh.topology.world_size > 1 and tensor.numel():
+        dist.broadcast(as_bytes(tensor), src=0)  # no backend takes every dtype
+    return tensor

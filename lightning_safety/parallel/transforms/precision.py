@@ -1,19 +1,19 @@
 """Having tensors of different dtypes meet under half precision as they do in one process."""
 
-from collections.abc import Callable, Set
+from collections.abc import Set
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lightning_safety.compat.torch.hooks import without_mode
+from lightning_safety.compat.torch.autograd import without_mode
 from lightning_safety.compat.transformers.models import find_models
 from lightning_safety.parallel.autocast import AutocastWhereMixed
 from lightning_safety.parallel.options import Options
 from lightning_safety.parallel.plan import traits
 from lightning_safety.parallel.plan.module import Plan
 from lightning_safety.parallel.plan.structure import has_forward
-from lightning_safety.parallel.wrapping import Arguments, Forward, Signature, around, standing_in, wrap
+from lightning_safety.parallel.wrapping import Forward, Signature, Wrapper, around, standing_in, wrap
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
@@ -28,17 +28,17 @@ def match_dtypes(module: nn.Module, plan: Plan, device: torch.device, options: O
         _autocast_where_mixed(module, plan, device, options)
 
 
-def cast_input(module: nn.Module, dtype: torch.dtype) -> Callable[..., Arguments | None]:
-    """A pre-hook that casts the module's first argument, whatever the embeddings or the caller made."""
-    signature = Signature(module)
+def cast_input(block: nn.Module, dtype: torch.dtype) -> Wrapper:
+    """Cast the hidden states, whatever the embeddings, the caller or a hook made."""
+    signature = Signature(block)
 
-    def cast(_: nn.Module, args: Any, kwargs: Any) -> Arguments | None:
+    def forward(inner: Forward, *args: Any, **kwargs: Any) -> Any:
         hidden = signature.first(args, kwargs)
         if isinstance(hidden, Tensor) and hidden.is_floating_point():
-            return signature.with_first(hidden.to(dtype).contiguous(), args, kwargs)
-        return None
+            args, kwargs = signature.with_first(hidden.to(dtype).contiguous(), args, kwargs)
+        return inner(*args, **kwargs)
 
-    return cast
+    return forward
 
 
 def _autocast_where_mixed(module: nn.Module, plan: Plan, device: torch.device, options: Options) -> None:

@@ -129,8 +129,6 @@ def _own_heads(argument: Any, heads: int, group: Group) -> Any:
     if not isinstance(argument, Tensor) or heads == 1:
         return argument
     dim = 0 if argument.ndim == 1 and argument.is_floating_point() else 1 if argument.ndim == 4 else None
-    return (
-        argument
-        if dim is None or argument.shape[dim] != heads
-        else local_chunk(pad(argument, dim, group.size), dim, group)
-    )
+    if dim is None or argument.shape[dim] != heads:
+        return argument
+    return local_chunk(pad(argument, dim, group.size), dim, group)

@@ -11,7 +11,6 @@ from torch.distributed.tensor import DTensor
 from torch.torch_version import TorchVersion
 
 from lightning_safety.compat.torch import fsdp
-from lightning_safety.compat.torch import fsdp as torch_gradient_mean
 from tests.support import ranks
 
 
@@ -65,7 +64,7 @@ def test_a_unit_that_was_frozen_at_its_first_use_gets_gradients_of_its_own_dtype
 def gradient_of_rank_plus_one(shape):
     dist.init_process_group("nccl" if ranks.ON_GPU else "gloo")
     mesh = init_device_mesh("cuda" if ranks.ON_GPU else "cpu", shape, mesh_dim_names=("replicate", "shard"))
-    torch_gradient_mean.ensure_mean(mesh)
+    fsdp.ensure_mean(mesh)
     layer = torch.nn.Linear(1, 2, bias=False)
     fully_shard(layer, mesh=mesh)
     layer(torch.tensor([dist.get_rank() + 1.0])).sum().backward()

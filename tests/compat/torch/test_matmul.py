@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from lightning_safety.compat.torch import matmul as torch_matmul
+from lightning_safety.compat.torch import matmul
 from lightning_safety.compat.torch.matmul import full_float32
 from tests.support import ranks
 from tests.support.ranks import DEVICE
@@ -10,7 +10,7 @@ from tests.support.ranks import DEVICE
 
 def assert_adds(dtype):
     total, ones = torch.full((8, 8), 1e6, device=DEVICE), torch.ones(8, 16, device=DEVICE, dtype=dtype)
-    torch_matmul.add_product(total, ones, ones.T)
+    matmul.add_product(total, ones, ones.T)
     assert (total == 1e6 + 16).all()
 
 
@@ -37,12 +37,12 @@ def install(monkeypatch):
 
     def install(kernel):
         calls = []
-        monkeypatch.setattr(torch_matmul, "_add_widened", lambda *operands: calls.append(1) or kernel(*operands))
+        monkeypatch.setattr(matmul, "_add_widened", lambda *operands: calls.append(1) or kernel(*operands))
         return calls
 
-    torch_matmul._widens.cache_clear()
+    matmul._widens.cache_clear()
     yield install
-    torch_matmul._widens.cache_clear()
+    matmul._widens.cache_clear()
 
 
 @pytest.mark.parametrize(("kernel", "uses"), [(right, 2), (refusing, 0), (rounding, 0)])

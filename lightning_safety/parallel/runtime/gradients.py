@@ -1,7 +1,8 @@
-"""Hooks on parameters. FSDP's backward goes around the shards, so autograd never calls theirs.
+"""What FSDP alone would get wrong about gradients: their hooks, unused weights, and parameters that it does not shard.
 
-We call them after the reduction, with what one process would show them: this backward's whole gradient, over all
-ranks, as a plain tensor. That costs one all-gather for each hooked parameter.
+FSDP's backward goes around the shards, so autograd never calls their hooks. We call them after the reduction, with what
+one process would show them: this backward's whole gradient, over all ranks, as a plain tensor. That costs one
+all-gather for each hooked parameter.
 """
 
 from collections.abc import Iterator, Sequence
@@ -9,11 +10,14 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from lightning_safety.compat.torch import fsdp
 from lightning_safety.compat.torch.autograd import gradient_hooks
 from lightning_safety.compat.torch.dtensor import full, spread_like
+from lightning_safety.distributed.mesh import Mesh
 
 
 def is_hooked(parameter: nn.Parameter) -> bool:
@@ -61,3 +65,31 @@ def _accumulate(parameter: nn.Parameter, gradient: Any) -> None:
     parameter.grad = gradient if parameter.grad is None else parameter.grad.add_(gradient)
     for hook in on_parameter:
         hook(parameter)
+
+
+class Usage:
+    """A weight that some ranks used counts as zero on the others. One that none used has no gradient, so no decay."""
+
+    def __init__(self, units: Sequence[nn.Module], mesh: Mesh) -> None:
+        self._mesh = mesh
+        self._used: set[nn.Parameter] = set()
+        if mesh.topology.world_size > 1:
+            for unit in units:
+                fsdp.reduce_missing_gradients(unit, self._used.add)
+
+    @contextmanager
+    def during_backward(self, parameters: Sequence[nn.Parameter]) -> Iterator[None]:
+        had_gradient = [parameter.grad is not None for parameter in parameters]
+        self._used.clear()
+        yield
+        if self._mesh.topology.world_size == 1:
+            return
+        mine = [p in self._used if isinstance(p, DTensor) else p.grad is not None for p in parameters]
+        for parameter, had, used in zip(parameters, had_gradient, self._mesh.hosts.any(mine), strict=True):
+            if not used and not had:
+                parameter.grad = None
+            elif used and not isinstance(parameter, DTensor):
+                # What earlier micro-batches left is already equal on all ranks, and survives the mean.
+                gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+                dist.all_reduce(gradient)
+                parameter.grad = gradient / self._mesh.topology.world_size
