@@ -45,7 +45,7 @@ class FSDP2SafeStrategy(LaunchingStrategy):
     """FSDP2 with tensor, sequence and context parallelism, for a LightningModule that stays as it is.
 
     The weight update is that of one plain process on the same global batch. A layout that cannot give it raises a
-    ``ValueError`` on every rank, before the first step.
+    ``ValueError`` on every rank, before the first step. One that ``verify`` cannot try trains after a warning.
 
     Args:
         tensor_parallel_size: Ranks that split each block's heads and MLP.
