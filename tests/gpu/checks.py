@@ -18,7 +18,7 @@ CHECKS = [
         "fused_loss",
         150,
         pytest(
-            "compat/test_torch_matmul.py",
+            "compat/torch/test_matmul.py",
             "parallel/test_loss_chunks.py",
             "parallel/test_loss.py::test_layouts",
             "parallel/test_loss.py::test_a_rank_without_labels[dp]",

@@ -1,6 +1,7 @@
 """Each kind of structure is split, and trains as one plain process does. ``benchmarks/architectures.py`` runs all."""
 
 import random
+import re
 
 import pytest
 import transformers
@@ -50,11 +51,16 @@ def test_a_model_that_is_no_plain_decoder_has_its_known_verdict(family):
     assert all("more than one stack" in detail for verdict, detail in found if verdict == "refused"), found
 
 
-def test_a_seeded_sample_is_never_wrong_and_mostly_split():
-    """Nine in ten architectures are exact when split, so refusing half of a sample is a fault."""
-    samples = [ranks.run(2, verdicts, family, LAYOUTS)[0] for family in random.Random(0).sample(FAMILIES, 4)]
-    built = [[verdict for verdict, _ in found] for found in samples if found[0][0] != "no toy"]
-    splits = [verdict for found in built for verdict in found[1:]]
-    assert {found[0] for found in built} == {"exact"}, samples
-    assert set(splits) <= {"exact", "refused"}, samples
-    assert splits.count("exact") > len(splits) / 2, samples
+@pytest.mark.slow
+def test_a_seeded_sample_has_the_verdicts_of_the_manual():
+    """Another release of transformers may refuse other splits, but neither gets one wrong nor refuses them all."""
+    page = (ranks.ROOT / "docs/architectures.md").read_text()
+    rows = re.findall(r"^\| `(\S+)` \| (.*) \|$", page, re.MULTILINE)
+    manual = {family: [cell.partition(" (")[0] for cell in cells.split(" | ")] for family, cells in rows}
+    sample = random.Random(0).sample([family for family in FAMILIES if family in manual], 4)
+    found = {family: [verdict for verdict, _ in ranks.run(2, verdicts, family, LAYOUTS)[0]] for family in sample}
+    if f"With transformers {transformers.__version__}," in page:
+        assert found == {family: manual[family] for family in sample}
+    built = [each for each in found.values() if each[0] != "no toy"]
+    assert {each[0] for each in built} == {"exact"}, found
+    assert {"exact"} <= {verdict for each in built for verdict in each[1:]} <= {"exact", "refused"}, found
