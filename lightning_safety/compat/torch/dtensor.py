@@ -41,7 +41,7 @@ def local(tensor: Tensor) -> Tensor:
 
 def full(tensor: Tensor) -> Tensor:
     """The whole of a tensor, on the device of its mesh even if it is offloaded. A collective call."""
-    return tensor.to(tensor.device_mesh.device_type).full_tensor() if isinstance(tensor, DTensor) else tensor
+    return tensor.to(tensor.device_mesh.device_type).full_tensor() if isinstance(tensor, DTensor) else tensor  # type: ignore[attr-defined]
 
 
 def repair_data(records: Iterable[Any]) -> None:
@@ -93,7 +93,7 @@ def _adopt(record: Any, part: Tensor) -> Tensor:
 class Watched(nn.Parameter):
     """A class to give a plain parameter for a while, so that writes through ``.data`` count as edits."""
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         return self.detach()
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +18,8 @@ _SAME_VALUE = ("ToCopy", "Clone", "View", "UnsafeView", "Squeeze", "Unsqueeze", 
 _STEPS_AFTER_THE_MEAN = 4  # a model may still cast its cross-entropy, scale it and add an auxiliary loss
 
 
-class Term(NamedTuple):
+@dataclass(frozen=True)
+class Term:
     """One summand of a loss: a sum over elements, times the factors and over the divisors."""
 
     node: Any
@@ -58,7 +60,7 @@ def cross_entropy_labels(term: Term) -> Tensor | None:
 
 def terms(loss: Tensor) -> list[Term] | None:
     """A loss of one element as a weighted sum of reductions. None if it is anything else, such as their product."""
-    found, pending = [], [Term(loss.grad_fn)]
+    found, pending = list[Term](), [Term(loss.grad_fn)]
     while pending:
         term = pending.pop()
         if term.node is None or (inner := _unfold(term)) is None:
@@ -70,17 +72,17 @@ def terms(loss: Tensor) -> list[Term] | None:
 
 def _unfold(term: Term) -> list[tuple[Term, bool]] | None:
     """The summands of one node, and for each whether it is a reduction."""
-    node, factors, divisors, _ = term
+    node, factors, divisors = term.node, term.factors, term.divisors
     kind = type(node).__name__.partition("Backward")[0]
     first, second, *_ = [earlier for earlier, _ in node.next_functions] + [None, None]
     if is_noted(node):
-        return None if (count := node.metadata[_COUNT]) is None else [(term._replace(count=count), True)]
+        return None if (count := node.metadata[_COUNT]) is None else [(replace(term, count=count), True)]
     if _is_cross_entropy(node) and node._saved_reduction == _MEAN:
-        return None if (count := _saved(node, "total_weight")) is None else [(term._replace(count=count), True)]
+        return None if (count := _saved(node, "total_weight")) is None else [(replace(term, count=count), True)]
     if _is_cross_entropy(node) and node._saved_reduction == _SUM:
         return [(term, True)]
     if kind in ("Sum", "Mean") and (shape := node._saved_self_sym_sizes):  # a mean over one row is one over rows
-        return [(term._replace(divisors=(*divisors, math.prod(shape)) if kind == "Mean" else divisors), True)]
+        return [(replace(term, divisors=(*divisors, math.prod(shape)) if kind == "Mean" else divisors), True)]
     if kind in ("Sum", "Mean", *_SAME_VALUE):
         inner = [Term(first, factors, divisors)]
     elif kind in ("Add", "Sub"):
@@ -123,7 +125,8 @@ def _near(start: Any) -> Iterator[Any]:
 
 def leaves(outputs: Iterable[Any]) -> Iterator[Tensor]:
     """The tensors in which a backward from ``outputs`` would leave a gradient."""
-    pending, seen = [output.grad_fn if isinstance(output, Tensor) else output.node for output in outputs], {None}
+    pending: list[Any] = [output.grad_fn if isinstance(output, Tensor) else output.node for output in outputs]
+    seen: set[Any] = {None}
     while pending:
         if (node := pending.pop()) not in seen:
             seen.add(node)
@@ -157,7 +160,7 @@ def engine_intercepted(around: Callable[[Callable[[BackwardPass], Any], Backward
         is_traced = any(isinstance(output, Tensor) and is_fake(output) for output in given.outputs)  # by the compiler
         return run(given) if is_traced else around(run, given)
 
-    torch.autograd._engine_run_backward = intercept  # type: ignore[assignment]
+    torch.autograd._engine_run_backward = intercept
     try:
         yield
     finally:

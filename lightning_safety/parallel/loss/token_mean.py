@@ -7,7 +7,7 @@ number of labels, once.
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
 
@@ -109,7 +109,7 @@ def _scale_as_mean(term: Term, count: float) -> float | None:
         return _scale(term) if float(term.count) == count else None
     for index, divisor in reversed(list(enumerate(term.divisors))):
         if any(math.isclose(float(divisor), guarded, abs_tol=0.01) for guarded in (count, count or 1)):
-            return _scale(term._replace(divisors=term.divisors[:index] + term.divisors[index + 1 :]))
+            return _scale(replace(term, divisors=term.divisors[:index] + term.divisors[index + 1 :]))
     return None
 
 

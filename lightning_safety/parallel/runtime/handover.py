@@ -39,7 +39,7 @@ class _Replaced(nn.Parameter):
         args, kwargs = apply_to_collection((args, kwargs or {}), cls, lambda old: old.successor)
         return function(*args, **kwargs)
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> torch.Tensor:
         return self.successor.data
 

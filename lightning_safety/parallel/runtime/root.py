@@ -78,7 +78,7 @@ class Copies:
         for weight in self._weights:
             vars(weight.owner).pop(weight.attribute, None)
             if type(weight.copy) is Watched:
-                weight.copy.__class__ = nn.Parameter
+                weight.copy.__class__ = nn.Parameter  # type: ignore[assignment]
             weight.owner.register_parameter(weight.attribute, weight.copy)
             if weight.copy.requires_grad != weight.shard.requires_grad:  # one of them was frozen or thawed
                 weight.copy.requires_grad = weight.shard.requires_grad = not weight.trained
