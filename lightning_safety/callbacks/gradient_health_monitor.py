@@ -1,7 +1,7 @@
 """Gradient norms, and keeping NaN out of the weights."""
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
@@ -9,20 +9,12 @@ from functools import partial
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
+from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_safety.callbacks._shared.monitor import (
-    STATE_VERSION,
-    Monitor,
-    RankReport,
-    Step,
-    require_flag,
-    require_positive,
-    starts_afresh,
-)
+from lightning_safety.callbacks._shared.monitor import Monitor, RankReport, Step, require_flag, require_positive
 from lightning_safety.callbacks._shared.step_guard import StepGuard
 from lightning_safety.callbacks._shared.stopping import Stop, stop_together
 from lightning_safety.callbacks._shared.weight_guard import ALL_FINITE, WeightGuard
@@ -75,12 +67,16 @@ class GradientHealthMonitor(Monitor):
         require_flag("skip_spikes", skip_spikes)
         self.max_consecutive_skips = max_consecutive_skips
         self.skip_spikes = skip_spikes
-        self._forget()
+
+    @override
+    def _forget(self) -> None:
+        self._skipped = self._spikes = 0
+        self._detectors: dict[int, SpikeDetector] = defaultdict(SpikeDetector)  # one for each optimizer
 
     @override
     def state_dict(self) -> dict[str, Any]:
-        detectors = {str(index): asdict(detector) for index, detector in self._detectors.items()}
-        return {"version": STATE_VERSION, "skipped_steps": self._skipped, "spikes": self._spikes, "norms": detectors}
+        norms = {str(index): asdict(detector) for index, detector in self._detectors.items()}
+        return {"version": self._state_version, "skipped_steps": self._skipped, "spikes": self._spikes, "norms": norms}
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -92,15 +88,12 @@ class GradientHealthMonitor(Monitor):
 
     @override
     def _begin(self, trainer: Trainer) -> None:
-        if starts_afresh(trainer):
-            self._forget()
         self._guard, self._weights = StepGuard(trainer, self._until_the_end), WeightGuard(trainer)
         self._until_the_end.callback(delattr, self, "_guard")
         self._until_the_end.callback(delattr, self, "_weights")
         save = partial(self._save_if_finite, trainer)
         self._until_the_end.enter_context(intercepted(trainer.strategy, "save_checkpoint", save))
         self._seen, self._in_a_row = _Seen(), 0
-        self._said: Counter[str] = Counter()
         self._sees_gradients = not trainer.strategy.handles_gradient_accumulation
         if not self._sees_gradients:
             self._explain("its checks of gradients", f"{type(trainer.strategy).__name__} keeps them to itself.")
@@ -150,7 +143,7 @@ class GradientHealthMonitor(Monitor):
         self._skipped += seen.non_finite is not None or (seen.spike is not None and self.skip_spikes)
         if seen.spike is not None:
             outcome = "It was skipped." if self.skip_spikes else "GradientHealthMonitor(skip_spikes=True) skips these."
-            self._warn("spike", f"Step {step.number} is a spike: {seen.spike}. {outcome}")
+            self._warn("spike", f"Step {step.number} is a spike: {seen.spike}. {outcome}", MOST_WARNINGS)
         if seen.non_finite is not None:
             bad_losses = [rank for rank, report in enumerate(reports) if report["bad_loss"]]
             self._after_non_finite(step, seen.non_finite, bad_losses, seen.loss_scale)
@@ -169,10 +162,8 @@ class GradientHealthMonitor(Monitor):
         """This raises, since whoever has asked for a checkpoint goes on to remove the one before it."""
         assert self._hosts is not None
         if stop := self._weights.verdict([first for (first,) in self._hosts.exchange([self._weights.first_bad()])]):
-            self._weights.take_back_save()
             stop_together(trainer, stop)
         save(*args, **kwargs)
-        self._weights.note_savers()
 
     def _judge(self, index: int, norms: GradientNorms) -> None:
         """Keep or skip the step of the optimizer with this index."""
@@ -208,7 +199,8 @@ class GradientHealthMonitor(Monitor):
         loss = f"The loss was not finite on {name_ranks(bad_losses)}." if bad_losses else "The loss was finite."
         finding = f"{_bad_blocks(norms)}. {loss}"
         if self._in_a_row == 1:
-            self._warn("skip", f"Step {step.number} was skipped on all ranks: its gradient is not finite in {finding}")
+            message = f"Step {step.number} was skipped on all ranks: its gradient is not finite in {finding}"
+            self._warn("skip", message, MOST_WARNINGS)
         if self._in_a_row == self.max_consecutive_skips and step.stop is None:
             message = (
                 f"Stopped at step {step.number}: {self._in_a_row} steps in a row had a non-finite gradient, the last "
@@ -216,15 +208,6 @@ class GradientHealthMonitor(Monitor):
                 "use bf16 rather than fp16, and resume from a checkpoint."
             )
             step.stop = Stop("non_finite", bad_losses, message, save=False)
-
-    def _warn(self, kind: str, message: str) -> None:
-        self._said[kind] += 1
-        if self._said[kind] <= MOST_WARNINGS:
-            rank_zero_warn(message + " From here on they are only counted." * (self._said[kind] == MOST_WARNINGS))
-
-    def _forget(self) -> None:
-        self._skipped = self._spikes = 0
-        self._detectors: dict[int, SpikeDetector] = defaultdict(SpikeDetector)  # one for each optimizer
 
 
 def _figures(seen: _Seen) -> dict[str, float]:

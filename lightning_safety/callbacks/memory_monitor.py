@@ -7,18 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.utilities import rank_zero_warn
 from typing_extensions import override
 
-from lightning_safety.callbacks._shared.monitor import (
-    STATE_VERSION,
-    UNKNOWN,
-    Monitor,
-    RankReport,
-    Step,
-    require_flag,
-    starts_afresh,
-)
+from lightning_safety.callbacks._shared.monitor import UNKNOWN, Monitor, RankReport, Step, require_flag
 from lightning_safety.callbacks._shared.stopping import Stop
 from lightning_safety.compat.lightning.steps import steps_left
 from lightning_safety.compat.torch.memory import pinned_bytes
@@ -119,11 +110,14 @@ class MemoryMonitor(Monitor):
         super().__init__()
         require_flag("stop_before_limit", stop_before_limit)
         self.stop_before_limit = stop_before_limit
+
+    @override
+    def _forget(self) -> None:
         self._peaks: dict[str, float] = {}
 
     @override
     def state_dict(self) -> dict[str, Any]:
-        return {"version": STATE_VERSION, "peaks": dict(self._peaks)}
+        return {"version": self._state_version, "peaks": dict(self._peaks)}
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -132,13 +126,10 @@ class MemoryMonitor(Monitor):
 
     @override
     def _begin(self, trainer: Trainer) -> None:
-        if starts_afresh(trainer):
-            self._peaks = {}
         self._footprint, self._own_trend, self._pool_trend = host_memory.Footprint(), Trend(), Trend()
         self._host, self._pool_name = socket.gethostname(), ""
         self._pool: host_memory.Pool | None = None
         self._worst: Node | None = None
-        self._warned: set[str] = set()
         self._retries: list[float] = []
 
     @override
@@ -147,7 +138,7 @@ class MemoryMonitor(Monitor):
         device = step.trainer.strategy.root_device
         if device.type == "cuda" and (step.is_logged or step.is_final):
             pinned = pinned_bytes()
-            report |= vars(gpu_memory(device)) | {"pinned": UNKNOWN if pinned is None else pinned}
+            report |= gpu_memory(device) | {"pinned": UNKNOWN if pinned is None else pinned}
         return report
 
     @override
@@ -227,7 +218,7 @@ class MemoryMonitor(Monitor):
         is_proven = node.growth.steady_steps >= PROOF_STEPS or (is_fatal and to_limit <= WARNING_STEPS)
         is_notable = node.growth.rate >= NOTABLE_RATE and (to_limit < LONG_RUN_STEPS or math.isnan(node.limit))
         if is_proven and (is_fatal or is_notable):
-            self._warn_once("leak", f"{node.describe()} {REMEDY}")
+            self._warn("leak", f"{node.describe()} {REMEDY}")
         if is_fatal and is_imminent and self.stop_before_limit and step.stop is None:
             message = (
                 f"Stopped after step {step.number}, before the host runs out of memory. {node.describe()} {REMEDY}"
@@ -239,7 +230,7 @@ class MemoryMonitor(Monitor):
         self._retries = [*self._retries[-2:], max(retries)]
         # A few retries at the start are normal. Ones that keep coming stall every rank, and come before an error.
         if len(self._retries) == 3 and self._retries[0] < self._retries[1] < self._retries[2]:
-            self._warn_once(
+            self._warn(
                 "retries",
                 f"The GPU of rank {retries.index(max(retries))} is nearly full: its allocator has had to empty its "
                 f"cache {max(retries):.0f} times. Use a smaller micro-batch or activation checkpointing, or, if "
@@ -252,11 +243,6 @@ class MemoryMonitor(Monitor):
             "gpu_outside_torch_gib": max(report["outside_torch"] for report in reports) / GIB,
             "gpu_alloc_retries": max(retries),
         }
-
-    def _warn_once(self, topic: str, message: str) -> None:
-        if topic not in self._warned:
-            self._warned.add(topic)
-            rank_zero_warn(message)
 
 
 def _danger(node: Node) -> tuple[float, bool, float]:

@@ -29,9 +29,7 @@ class PreemptionCheckpoint(Monitor):
     >>> trainer = Trainer(callbacks=[PreemptionCheckpoint()])
     """
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._received = 0
+    _received = 0  # the number of the first signal
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:

@@ -9,15 +9,7 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_safety.callbacks._shared.monitor import (
-    STATE_VERSION,
-    UNKNOWN,
-    Monitor,
-    RankReport,
-    Step,
-    require_positive,
-    starts_afresh,
-)
+from lightning_safety.callbacks._shared.monitor import UNKNOWN, Monitor, RankReport, Step, require_positive
 from lightning_safety.callbacks._shared.step_timer import StepTimer
 from lightning_safety.compat.lightning.steps import is_accumulating, step_fetches_its_batches, steps_left
 from lightning_safety.compat.transformers.models import find_models
@@ -68,11 +60,14 @@ class ThroughputMeter(Monitor):
         self.count_tokens = count_tokens
         self.flops_per_token = flops_per_token
         self.peak_tflops = peak_tflops
+
+    @override
+    def _forget(self) -> None:
         self._totals = {"tokens": 0.0, "samples": 0.0}
 
     @override
     def state_dict(self) -> dict[str, Any]:
-        return {"version": STATE_VERSION, **self._totals}
+        return {"version": self._state_version, **self._totals}
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -91,8 +86,6 @@ class ThroughputMeter(Monitor):
 
     @override
     def _begin(self, trainer: Trainer) -> None:
-        if starts_afresh(trainer):
-            self._totals = dict.fromkeys(self._totals, 0.0)
         self._timer = StepTimer(trainer, self._until_the_end)
         self._until_the_end.callback(delattr, self, "_timer")
         self._batch, self._warm_up, self._tally = UNSEEN, Tally(), Tally()

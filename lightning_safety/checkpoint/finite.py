@@ -26,11 +26,6 @@ def by_design(module: torch.nn.Module) -> set[str]:
     return set(non_finite_weights(module, module.state_dict())) - {f"{name} has NaN" for name in trained}
 
 
-def nan_in_trained_weights(module: torch.nn.Module) -> bool:
-    trained = {name: parameter for name, parameter in module.named_parameters() if parameter.requires_grad}
-    return "NaN" in find_non_finite(trained).values()
-
-
 def non_finite_moments(optimizers: Sequence[Mapping[str, Any]]) -> Iterator[str]:
     for optimizer in optimizers:
         moments = {

@@ -41,7 +41,7 @@ def examine(records: list[Record], job: JobSettings) -> list[Evidence]:
         return [stall(records, find_behind(records), next(record for record in records if record.rank in timed_out))]
     all_raised = bool(records) and sum(bool(record.errors) for record in records) == records[0].world_size
     if all_raised and all(item.weight >= Weight.ECHO for item in raised):
-        first_echo = min((s for s in raised if s.weight is Weight.ECHO), key=lambda item: item.position)
+        first_echo = min((item for item in raised if item.weight is Weight.ECHO), key=lambda item: item.position)
         return [replace(first_echo, weight=Weight.FIRST_ECHO)]
     return raised
 

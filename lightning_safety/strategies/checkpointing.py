@@ -34,6 +34,7 @@ from lightning_safety.compat.lightning.checkpoints import (
     carry_on_from,
     is_for_requeue,
     model_checkpoints,
+    supersedes,
 )
 from lightning_safety.distributed.host_group import checkpoint_hosts
 from lightning_safety.distributed.topology import Topology
@@ -135,7 +136,7 @@ class Checkpoints:
         self._hosts.each(collect)
         goes_on = self._is_training and not (in_foreground or is_for_requeue(path))
         self.saver.save(path, contents, background=self.in_background and goes_on)
-        if resumable and self._loaded_from is not None and _supersedes(path, self._loaded_from):
+        if resumable and self._loaded_from is not None and supersedes(path, self._loaded_from):
             self.saver.remove(self._loaded_from)  # Lightning would keep one for each time that the job was requeued
 
     def _check_finite(self, checkpoint: Mapping[str, Any], path: Path) -> bool:
@@ -258,12 +259,6 @@ def with_ties_once(module: LightningModule) -> dict[str, Any]:
     """The module's state, with one tensor under all the names of a tied weight, so that it is stored once."""
     state, first = module.state_dict(), canonical_names(module)
     return {name: state.get(first.get(name, name), value) for name, value in state.items()}
-
-
-def _supersedes(path: Path, earlier: Path) -> bool:
-    """Whether both were saved for requeues of one run. The one that a run was loaded from may be another run's."""
-    is_beside = path.parent.resolve() == earlier.parent.resolve() and path.name != earlier.name
-    return is_beside and is_for_requeue(path) and is_for_requeue(earlier)
 
 
 def _has_taken_last_step(trainer: Trainer) -> bool:

@@ -55,6 +55,12 @@ def preempt_in_every_way(root, strategy):
     assert preempt_thrice(root / "slurm", list, signal.SIGUSR1, None, **slurm) == ["last.ckpt"]
     assert [path.name for path in root.glob("slurm/hpc*")] == ["hpc_ckpt_3.ckpt"]
 
+    another_runs, module = root / "slurm/hpc_ckpt_3.ckpt", Counter(12, lambda _: os.kill(os.getpid(), signal.SIGUSR1))
+    with pytest.raises(SystemExit):
+        fit(trainer(PreemptionCheckpoint(), default_root_dir=root / "fork", **slurm), module, another_runs)
+    assert (root / "fork/hpc_ckpt_1.ckpt").exists()
+    assert another_runs.exists()
+
     if strategy is None:  # without our callback: killed outright, or requeued by Lightning's own handler
         for steps in (2, 4, 6):
             fit(trainer(*keeping(root / "killed")(), max_steps=steps))

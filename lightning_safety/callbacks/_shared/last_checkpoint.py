@@ -16,11 +16,12 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_safety.callbacks._shared.protocol import step_control
-from lightning_safety.checkpoint.finite import NonFiniteError, nan_in_trained_weights
+from lightning_safety.checkpoint.finite import NonFiniteError
 from lightning_safety.checkpoint.storage import folder
 from lightning_safety.checkpoint.storage.trial import trial_room
 from lightning_safety.compat.lightning.checkpoints import last_in_folder, model_checkpoints
 from lightning_safety.compat.lightning.signals import has_last
+from lightning_safety.measure.finite import find_non_finite
 
 _follow_the_logger: WeakSet[ModelCheckpoint] = WeakSet()
 # What ckpt_path="last" saw in the fallback's folder: an earlier stop of this run, even if it then chose a later save.
@@ -119,7 +120,8 @@ def _save_over(trainer: Trainer, path: str) -> None:
 
 
 def _refuse_nan(trainer: Trainer) -> None:
-    if trainer.strategy.reduce_boolean_decision(nan_in_trained_weights(trainer.lightning_module), all=False):
+    trained = {name: weight for name, weight in trainer.lightning_module.named_parameters() if weight.requires_grad}
+    if trainer.strategy.reduce_boolean_decision("NaN" in find_non_finite(trained).values(), all=False):
         raise NonFiniteError("No checkpoint was saved, because the weights hold NaN. Earlier checkpoints are intact.")
 
 

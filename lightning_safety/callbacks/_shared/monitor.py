@@ -1,6 +1,7 @@
 """What the monitors share: one message between the ranks after each step, and one way to log and to stop."""
 
 import math
+from collections import Counter
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
-from lightning.pytorch.utilities import rank_zero_info
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from typing_extensions import override
 
 from lightning_safety.callbacks._shared import last_checkpoint
@@ -20,7 +21,6 @@ from lightning_safety.distributed.host_group import HostGroup
 
 RankReport = dict[str, float]
 UNKNOWN = math.nan
-STATE_VERSION = 1
 
 
 @dataclass
@@ -41,10 +41,17 @@ class Monitor(Callback):
     The reports of all monitors travel together, between the hosts. The last monitor in the Trainer's list sends them.
     """
 
+    _state_version = 1
+
     def __init__(self) -> None:
         self._hosts: HostGroup | None = None
         self._until_the_end = ExitStack()
         self._explained: set[str] = set()
+        self._said: Counter[str] = Counter()  # in this ``fit``, by topic
+        self._forget()
+
+    def _forget(self) -> None:
+        """Set what checkpoints keep to its first value, as for a ``fit`` that continues no earlier one."""
 
     def _begin(self, trainer: Trainer) -> None:
         """Set up for one ``fit``. What has to be undone goes on ``_until_the_end``."""
@@ -68,6 +75,9 @@ class Monitor(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         first = _monitors(trainer)[0]
         self._hosts = HostGroup(steps.collective_timeout(trainer)) if self is first else first._hosts
+        self._said.clear()
+        if trainer.global_step == 0 and trainer.ckpt_path is None:
+            self._forget()
         self._begin(trainer)
 
     @override
@@ -128,17 +138,18 @@ class Monitor(Callback):
             self._explained.add(what)
             rank_zero_info(f"{type(self).__name__} leaves out {what}: {why}")
 
+    def _warn(self, topic: str, message: str, most: int = 1) -> None:
+        self._said[topic] += 1
+        if self._said[topic] <= most:
+            is_last_of_many = most > 1 and self._said[topic] == most
+            rank_zero_warn(message + " From here on they are only counted." * is_last_of_many)
+
     def _check_version(self, state: dict[str, Any]) -> None:
-        if state["version"] > STATE_VERSION:
+        if state["version"] > self._state_version:
             raise ValueError(
                 f"The checkpoint holds version {state['version']} of {type(self).__name__}'s state, and this release "
-                f"reads up to version {STATE_VERSION}. Upgrade lightning-safety."
+                f"reads up to version {self._state_version}. Upgrade lightning-safety."
             )
-
-
-def starts_afresh(trainer: Trainer) -> bool:
-    """Whether this ``fit`` neither resumes a checkpoint nor continues an earlier one."""
-    return trainer.global_step == 0 and trainer.ckpt_path is None
 
 
 def require_positive(name: str, value: object, kind: type = float) -> None:

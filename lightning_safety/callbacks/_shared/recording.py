@@ -35,6 +35,27 @@ _recorders: WeakKeyDictionary[Trainer, Recorder] = WeakKeyDictionary()
 _distributed_runs = count()
 
 
+def _entering(phase: str, with_batch: bool = False) -> Callable[..., None]:
+    """A hook with which this phase begins."""
+
+    def hook(self: Callback, trainer: Trainer, pl_module: LightningModule, *args: Any, **_: Any) -> None:
+        if recorder := _recorders.get(trainer):
+            # A fit starts up until its first batch: it may yet build its loader, and read past finished batches.
+            is_starting = recorder.position[0] == START_UP and trainer.state.fn == TrainerFn.FITTING
+            recorder.move(START_UP if is_starting and phase != TRAINING else phase, trainer.global_step)
+            recorder.hold(args[0] if with_batch else None)
+
+    return hook
+
+
+def _within_step(phase: str) -> Callable[..., None]:
+    def hook(self: Callback, trainer: Trainer, *_: Any) -> None:
+        if recorder := _recorders.get(trainer):
+            recorder.move(phase, trainer.global_step, on_trail=False)
+
+    return hook
+
+
 class RecordingCallback(Callback):
     """Any number of these share one recorder for each ``fit``, ``validate``, ``test`` or ``predict``."""
 
@@ -68,59 +89,19 @@ class RecordingCallback(Callback):
     def _after_failure(self, recorder: Recorder, exception: BaseException) -> None:
         """The rank's last record has been written."""
 
-    def _enter(self, trainer: Trainer, phase: str, batch: object = None) -> None:
-        if recorder := _recorders.get(trainer):
-            _move(recorder, trainer, phase)
-            recorder.hold(batch)
+    on_train_epoch_start = _entering("the start of an epoch")
+    on_train_batch_start = _entering(TRAINING, with_batch=True)
+    on_before_backward = _within_step("backward")
+    on_after_backward = _within_step("the optimizer's step")
+    on_train_batch_end = _entering("the wait for a training batch")
+    on_train_epoch_end = _entering("the end of an epoch")
+    on_train_end = _entering(FINISHING)
 
-    def _within_step(self, trainer: Trainer, phase: str) -> None:
-        if recorder := _recorders.get(trainer):
-            recorder.move(phase, trainer.global_step, on_trail=False)
-
-    @override
-    def on_train_epoch_start(self, trainer: Trainer, *_: Any) -> None:
-        self._enter(trainer, "the start of an epoch")
-
-    @override
-    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, *_: Any) -> None:
-        self._enter(trainer, TRAINING, batch)
-
-    @override
-    def on_before_backward(self, trainer: Trainer, *_: Any) -> None:
-        self._within_step(trainer, "backward")
-
-    @override
-    def on_after_backward(self, trainer: Trainer, *_: Any) -> None:
-        self._within_step(trainer, "the optimizer's step")
-
-    @override
-    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
-        self._enter(trainer, "the wait for a training batch")
-
-    @override
-    def on_train_epoch_end(self, trainer: Trainer, *_: Any) -> None:
-        self._enter(trainer, "the end of an epoch")
-
-    def _start_evaluation(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._enter(trainer, "the start of an evaluation")
-
-    def _start_batch(self, trainer: Trainer, pl_module: LightningModule, batch: Any, *_: Any, **__: Any) -> None:
-        self._enter(trainer, "an evaluation step", batch)
-
-    def _end_batch(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        self._enter(trainer, "the wait for an evaluation batch")
-
-    def _end_evaluation(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._enter(trainer, "the end of an evaluation")
-
-    on_validation_start = on_test_start = on_predict_start = _start_evaluation
-    on_validation_batch_start = on_test_batch_start = on_predict_batch_start = _start_batch
-    on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _end_batch
-    on_validation_epoch_end = on_test_epoch_end = on_predict_epoch_end = _end_evaluation
-
-    @override
-    def on_train_end(self, trainer: Trainer, *_: Any) -> None:
-        self._enter(trainer, FINISHING)
+    on_validation_start = on_test_start = on_predict_start = _entering("the start of an evaluation")
+    on_validation_batch_start = _entering("an evaluation step", with_batch=True)
+    on_test_batch_start = on_predict_batch_start = on_validation_batch_start
+    on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _entering("the wait for an evaluation batch")
+    on_validation_epoch_end = on_test_epoch_end = on_predict_epoch_end = _entering("the end of an evaluation")
 
 
 def recorder_of(trainer: Trainer) -> Recorder:
@@ -132,12 +113,6 @@ def recorder_of(trainer: Trainer) -> Recorder:
         recorder.until_the_end.enter_context(intercepted(trainer, "save_checkpoint", partial(_save, recorder, trainer)))
         _recorders[trainer] = recorder
     return _recorders[trainer]
-
-
-def _move(recorder: Recorder, trainer: Trainer, phase: str) -> None:
-    """A fit starts up until its first batch: it may yet build its loader, and read past the batches that are done."""
-    is_starting = recorder.position[0] == START_UP and trainer.state.fn == TrainerFn.FITTING and phase != TRAINING
-    recorder.move(START_UP if is_starting else phase, trainer.global_step)
 
 
 def _save(recorder: Recorder, trainer: Trainer, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:

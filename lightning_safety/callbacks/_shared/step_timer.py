@@ -1,8 +1,8 @@
 """Where one rank's time goes in Lightning's training loop."""
 
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import torch
@@ -35,12 +35,6 @@ class StepTimer:
     @property
     def is_warm(self) -> bool:
         return self._stopwatch is not None
-
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        self._arrivals.cancel()
-        with self._stopwatch.paused() if self._stopwatch else ExitStack():
-            yield
 
     def batch_arrived(self) -> None:
         self._arrivals.reach("batch")
@@ -89,5 +83,6 @@ class StepTimer:
         method()
 
     def _interruption(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with self.paused():
+        self._arrivals.cancel()
+        with self._stopwatch.paused() if self._stopwatch else nullcontext():
             return method(*args, **kwargs)

@@ -12,7 +12,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lightning_safety.callbacks._shared.last_checkpoint import save_last
 from lightning_safety.callbacks._shared.protocol import step_control
 from lightning_safety.checkpoint.finite import NonFiniteError
-from lightning_safety.compat.lightning.checkpoints import is_for_requeue
+from lightning_safety.compat.lightning.checkpoints import supersedes
 from lightning_safety.compat.lightning.signals import next_requeue_path
 
 log = logging.getLogger(__name__)
@@ -72,7 +72,7 @@ def _requeue(trainer: Trainer, checkpoint: str) -> None:
     resumed = trainer.strategy.broadcast(next_requeue_path(trainer))
     if not trainer.strategy.broadcast(trainer.is_global_zero and _link(resumed, checkpoint)):
         trainer.save_checkpoint(resumed, weights_only=False)
-    if (earlier := trainer.ckpt_path) and is_for_requeue(Path(earlier)):  # the previous requeue's
+    if (earlier := trainer.ckpt_path) and trainer.strategy.broadcast(supersedes(Path(resumed), Path(earlier))):
         if not trainer.strategy.broadcast(Path(earlier).is_symlink()):
             trainer.strategy.remove_checkpoint(earlier)
         elif trainer.is_global_zero:

@@ -3,12 +3,12 @@
 import math
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
+from lightning.pytorch.callbacks import OnExceptionCheckpoint
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from lightning_safety.callbacks._shared.stopping import Stop
-from lightning_safety.compat.lightning.checkpoints import model_checkpoints
+from lightning_safety.callbacks._shared.stopping import RunStopped, Stop
+from lightning_safety.compat.lightning.checkpoints import forget_failed_saves
 from lightning_safety.compat.torch.gradients import unwrapped_name
 from lightning_safety.diagnosis.ranks import name_ranks
 from lightning_safety.measure.finite import find_non_finite
@@ -22,14 +22,12 @@ class WeightGuard:
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
         self._began_finite: dict[int, bool] = {}  # an infinity that a weight starts with is meant, as in a mask
-        self._saver_states: list[tuple[ModelCheckpoint, dict]] = []
         self._has_stopped = False
 
     def batch_begins(self) -> None:
         # Callbacks may unfreeze more at any time.
         new = {id(weight): weight for weight in self._weights() if id(weight) not in self._began_finite}
         self._began_finite |= dict.fromkeys(new, True) | dict.fromkeys(find_non_finite(new), False)
-        self.note_savers()
 
     def first_bad(self) -> int:
         """The position of the first bad weight, or ``ALL_FINITE``. This reads them all, with one wait."""
@@ -60,15 +58,6 @@ class WeightGuard:
         )
         return Stop("non_finite", list(found), message, save=False)
 
-    def note_savers(self) -> None:
-        savers = model_checkpoints(self._trainer)
-        self._saver_states = [(s, s.state_dict() | {"best_k_models": dict(s.best_k_models)}) for s in savers]
-
-    def take_back_save(self) -> None:
-        """``ModelCheckpoint`` names a checkpoint as its best or last before it has been written."""
-        for saver, state in self._saver_states:
-            saver.load_state_dict(state)
-
     def cancel_saves_on_exception(self) -> None:
         """Any error may be the work of bad weights, such as a module's own complaint about its loss."""
         savers = [
@@ -86,3 +75,6 @@ class WeightGuard:
         return [
             weight for group in groups for weight in group["params"] if weight.requires_grad and not is_lazy(weight)
         ]
+
+
+forget_failed_saves(lambda _, error: isinstance(error, RunStopped))  # as when bad weights are found during a save

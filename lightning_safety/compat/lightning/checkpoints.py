@@ -64,24 +64,28 @@ def route_through(store_of: Callable[[Strategy], CheckpointStore | None]) -> Non
             return previous != current and Path(callback.dirpath).absolute() in Path(previous).absolute().parents
         return should_remove(callback, trainer, previous, current)
 
-    def forgetting_a_failure(save: Callable[..., None]) -> Callable[..., None]:
-        """The callback notes a checkpoint as its best or last one before it is saved."""
+    stock._find_last_checkpoints, stock._link_checkpoint = find_last, staticmethod(link_last)
+    stock.file_exists, stock._should_remove_checkpoint = file_exists, should_remove_checkpoint
+    forget_failed_saves(lambda trainer, _: store_of(trainer.strategy) is not None)
 
+
+def forget_failed_saves(applies: Callable[[Trainer, Exception], bool]) -> None:
+    """``ModelCheckpoint`` notes a checkpoint as its best or last before it saves. Undo that after these errors."""
+
+    def guard(save: Callable[..., None]) -> Callable[..., None]:
         def guarded(callback: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
             before = {name: copy(getattr(callback, name, None)) for name in BOOKKEEPING}
             try:
                 save(callback, trainer, *args, **kwargs)
-            except Exception:
-                if store_of(trainer.strategy):
+            except Exception as error:
+                if applies(trainer, error):
                     vars(callback).update(before)
                 raise
 
         return guarded
 
-    stock._find_last_checkpoints, stock._link_checkpoint = find_last, staticmethod(link_last)
-    stock.file_exists, stock._should_remove_checkpoint = file_exists, should_remove_checkpoint
-    stock._save_topk_checkpoint = forgetting_a_failure(stock._save_topk_checkpoint)
-    stock._save_last_checkpoint = forgetting_a_failure(stock._save_last_checkpoint)
+    for name in ("_save_topk_checkpoint", "_save_last_checkpoint"):
+        setattr(ModelCheckpoint, name, guard(getattr(ModelCheckpoint, name)))
 
 
 def model_checkpoints(trainer: Trainer) -> list[ModelCheckpoint]:
@@ -121,3 +125,9 @@ def carry_on_from(trainer: Trainer, path: Path) -> None:
 def is_for_requeue(path: Path) -> bool:
     """Whether Lightning's SLURM handler saves here, and will have the job killed as soon as the call returns."""
     return path.name.startswith("hpc_ckpt_")
+
+
+def supersedes(path: Path, earlier: Path) -> bool:
+    """Whether both were saved for requeues of one run. The one that a run was loaded from may be another run's."""
+    is_beside = path.parent.resolve() == earlier.parent.resolve() and path.name != earlier.name
+    return is_beside and is_for_requeue(path) and is_for_requeue(earlier)

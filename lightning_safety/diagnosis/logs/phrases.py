@@ -19,7 +19,7 @@ _LETTERS_ONLY = bytes(byte if bytes([byte]).islower() else ord(" ") for byte in 
 
 
 @dataclass(frozen=True)
-class Signature:
+class LogSignature:
     """A phrase, and what it means.
 
     Case does not matter. A space stands for any run of blanks and punctuation, `` * `` for up to 500 characters, ``#``
@@ -48,11 +48,11 @@ class Signature:
 class Catalogue:
     """Signatures that are searched for together."""
 
-    def __init__(self, signatures: list[Signature]) -> None:
+    def __init__(self, signatures: list[LogSignature]) -> None:
         self._signatures = signatures
         self._words = {word for signature in signatures for word in signature.words}
 
-    def search(self, text: bytes) -> Iterator[tuple[Signature, Iterator[re.Match[bytes]]]]:
+    def search(self, text: bytes) -> Iterator[tuple[LogSignature, Iterator[re.Match[bytes]]]]:
         """Each signature that may be in ``text``, with its matches.
 
         Going through the text's words once costs as much as ten searches, and rules out nearly every phrase.
@@ -60,6 +60,10 @@ class Catalogue:
         text = text.lower()
         words = self._words.intersection(_words(text))
         return ((found, found.pattern.finditer(text)) for found in self._signatures if found.words <= words)
+
+    def found_in(self, message: str) -> list[LogSignature]:
+        """The signatures that one error message matches, in the catalogue's order."""
+        return [signature for signature, matches in self.search(message.encode(errors="replace")) if any(matches)]
 
 
 def _words(text: bytes) -> list[bytes]:

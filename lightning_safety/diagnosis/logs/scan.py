@@ -8,13 +8,13 @@ from itertools import chain, islice
 
 from lightning_safety.diagnosis.evidence import Evidence, JobSettings, Weight
 from lightning_safety.diagnosis.logs.lines import REACH, TRACEBACK, Line, exception_under
-from lightning_safety.diagnosis.logs.phrases import Catalogue, Signature
+from lightning_safety.diagnosis.logs.phrases import Catalogue, LogSignature
 from lightning_safety.diagnosis.logs.signatures import SIGNATURES, signatures_in
 from lightning_safety.diagnosis.logs.timeline import ALL_WELL, Finality, Sign, Timeline
 from lightning_safety.diagnosis.ranks import read_ranks
 
 MATCHES_READ = 10_000  # of one signature; past that it is a flood, of which each block's last few are enough
-_ANY_EXCEPTION = Signature("any exception that no signature knows", "exception", Weight.ERROR)
+_ANY_EXCEPTION = LogSignature("any exception that no signature knows", "exception", Weight.ERROR)
 
 _TERMINAL_CODES = re.compile(rb"\x1b(?:\[[0-?]{0,40}[ -/]{0,4}[@-~]|\][^\x07\x1b\n]{0,500}(?:\x07|\x1b\\)|\(B)")
 _STRAY_BYTES = bytes([*range(7), 8, *range(14, 27), *range(28, 32), 127, 0xFE, 0xFF])
@@ -35,7 +35,7 @@ class LogReader:
     def __init__(self, job: JobSettings) -> None:
         self.job = job
         self._sources = 0
-        self._matches: Counter[Signature] = Counter()
+        self._matches: Counter[LogSignature] = Counter()
 
     def read(self, blocks: Iterable[bytes], rank: int | None = None) -> list[Evidence]:
         """The evidence in one log. ``rank`` is whose log it is, if its name tells."""
@@ -53,7 +53,7 @@ class LogReader:
             log.note_progress(text, offset)
         return log.evidence()
 
-    def _some(self, signature: Signature, matches: Iterator[re.Match], fresh: range) -> list[re.Match]:
+    def _some(self, signature: LogSignature, matches: Iterator[re.Match], fresh: range) -> list[re.Match]:
         first = list(islice(matches, MATCHES_READ - self._matches[signature]))
         self._matches[signature] += len(first)
         return [match for match in chain(first, deque(matches, maxlen=8)) if match.start() in fresh]
@@ -83,7 +83,7 @@ class _Log(Timeline):
         self.source, self.rank = source, rank
         self.has_rank_tags = False
 
-    def note(self, signature: Signature, line: Line, offset: int, named: bytes | None) -> None:
+    def note(self, signature: LogSignature, line: Line, offset: int, named: bytes | None) -> None:
         if signature in ALL_WELL:
             if not line.is_mention:
                 self.note_success(signature, offset + line.start)
@@ -108,7 +108,7 @@ class _Log(Timeline):
         sign.finality = max(sign.finality, _finality(signature, line))
 
 
-def _weigh(signature: Signature, line: Line) -> Weight | None:
+def _weigh(signature: LogSignature, line: Line) -> Weight | None:
     """The signature's weight, or less if the line does not mean it as a failure."""
     weight = signature.weight
     if weight is Weight.CLUE or line.is_uncaught:
@@ -124,7 +124,7 @@ def _weigh(signature: Signature, line: Line) -> Weight | None:
     return weight
 
 
-def _finality(signature: Signature, line: Line) -> Finality:
+def _finality(signature: LogSignature, line: Line) -> Finality:
     if signature.is_termination:
         return Finality.TERMINATED
     return Finality.UNCAUGHT if line.is_uncaught else Finality.RAISED if line.is_thrown else Finality.SAID

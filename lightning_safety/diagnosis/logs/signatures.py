@@ -1,7 +1,7 @@
-"""What each failure looks like in a log. ``Signature`` gives the notation, and ``Weight`` the order of precedence."""
+"""What each failure looks like in a log. ``LogSignature`` gives the notation, and ``Weight`` the precedence."""
 
 from lightning_safety.diagnosis.evidence import Weight
-from lightning_safety.diagnosis.logs.phrases import Catalogue, Signature
+from lightning_safety.diagnosis.logs.phrases import Catalogue, LogSignature
 from lightning_safety.diagnosis.logs.termination_messages import TERMINATION_MESSAGES
 
 ROOT, ERROR, DEATH, SUSPECT = Weight.ROOT, Weight.ERROR, Weight.DEATH, Weight.SUSPECT
@@ -260,14 +260,9 @@ EXPLAINS: dict[tuple[str, Weight] | str, tuple[str, ...]] = {
 }
 
 SIGNATURES = [
-    Signature(phrase, *kind, EXPLAINS.get(phrase) or EXPLAINS.get(kind, ()), is_termination)
+    LogSignature(phrase, *kind, EXPLAINS.get(phrase) or EXPLAINS.get(kind, ()), is_termination)
     for table, is_termination in ((PHRASES, False), (TERMINATION_MESSAGES, True))
     for kind, group in table.items()
     for phrase in group
 ]
-_CATALOGUE = Catalogue(SIGNATURES)
-
-
-def signatures_in(message: str) -> list[Signature]:
-    """The signatures that one error message matches."""
-    return [signature for signature, matches in _CATALOGUE.search(message.encode(errors="replace")) if any(matches)]
+signatures_in = Catalogue(SIGNATURES).found_in

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from enum import IntEnum, auto
 
 from lightning_safety.diagnosis.evidence import Evidence, Weight
-from lightning_safety.diagnosis.logs.phrases import Signature
+from lightning_safety.diagnosis.logs.phrases import LogSignature
 from lightning_safety.diagnosis.logs.termination_messages import CHILD_DIED
 
 FEW_STEPS = 2
@@ -21,7 +21,7 @@ _COUNTERS = [
 # A framework says these only if training ended well. A job script says the others whatever happened.
 _FRAMEWORK_ENDS = ("Trainer.fit stopped", "'train_runtime':", "Training completed. Do not forget", "exits successfully")
 _OTHER_ENDS = ("Training completed", "Training complete", "Training finished", "Finished training", "is moving again")
-ALL_WELL = [Signature(phrase, "", Weight.CLUE) for phrase in _FRAMEWORK_ENDS + _OTHER_ENDS]
+ALL_WELL = [LogSignature(phrase, "", Weight.CLUE) for phrase in _FRAMEWORK_ENDS + _OTHER_ENDS]
 _HELPER_GONE = re.compile(r"\b(?:EOFError|Connection\w*Error)\b")
 
 
@@ -38,7 +38,7 @@ class Finality(IntEnum):
 class Sign:
     """All the evidence of one kind in a log."""
 
-    signature: Signature
+    signature: LogSignature
     first: Evidence
     last: int = 0
     count: int = 0
@@ -53,7 +53,7 @@ class Timeline:
         self._counters = [deque[tuple[int, bytes]](maxlen=400) for _ in _COUNTERS]
         self._successes: dict[str, int] = {}
 
-    def note_success(self, signature: Signature, position: int) -> None:
+    def note_success(self, signature: LogSignature, position: int) -> None:
         self._successes[signature.phrase] = position
 
     def note_progress(self, text: bytes, offset: int) -> None:
@@ -113,7 +113,7 @@ class Timeline:
 def _without_teardown(signs: list[Sign]) -> list[Evidence]:
     """Leave out what the scheduler or the launcher did to a job that was already lost."""
     evidence = [sign.first for sign in signs]
-    calls = [s.position for s in evidence if s.cause == "preempted" and s.weight is Weight.OUTSIDE]
+    calls = [item.position for item in evidence if item.cause == "preempted" and item.weight is Weight.OUTSIDE]
     losses = [sign.first.position for sign in signs if sign.first.waiting or sign.signature.phrase == CHILD_DIED]
     called, lost = (min(positions, default=(math.inf,)) for positions in (calls, losses))
 

@@ -1,14 +1,6 @@
 """Remedies for faults of GPUs, their drivers and their kernels."""
 
 _NO_CUDNN = "torch.backends.cuda.enable_cudnn_sdp(False)"
-_FABRIC_MANAGER = (
-    "The node's NVSwitches are not up. Install nvidia-fabricmanager in exactly the driver's version, and start it: "
-    "`systemctl enable --now nvidia-fabricmanager`."
-)
-_DRIVER_RELOAD = (
-    "The driver does not answer, as after its update. Reboot the node, or reload the nvidia_uvm module, and restart "
-    "the container. If `nvidia-smi` works there, check CUDA_VISIBLE_DEVICES."
-)
 
 REMEDIES = {
     "non_finite": {
@@ -93,7 +85,10 @@ REMEDIES = {
         ),
     },
     "launch_config": {
-        ("system not yet initialized",): _FABRIC_MANAGER,
+        ("system not yet initialized",): (
+            "The node's NVSwitches are not up. Install nvidia-fabricmanager in exactly the driver's version, and "
+            "start it: `systemctl enable --now nvidia-fabricmanager`."
+        ),
         ("Driver/library version mismatch", "unsupported display driver", "forward compatibility was attempted"): (
             "The driver was updated under the running kernel: reboot the node. In a container, take CUDA's compat "
             "folder out of LD_LIBRARY_PATH."
@@ -116,7 +111,10 @@ REMEDIES = {
         ),
     },
     "exception": {
-        ("CUDA unknown error", "CUDA driver initialization failed"): _DRIVER_RELOAD,
+        ("CUDA unknown error", "CUDA driver initialization failed"): (
+            "The driver does not answer, as after its update. Reboot the node, or reload the nvidia_uvm module, and "
+            "restart the container. If `nvidia-smi` works there, check CUDA_VISIBLE_DEVICES."
+        ),
         ("cuDNN Frontend error", "mha_graph"): f"cuDNN's attention cannot run this call. Turn it off: {_NO_CUDNN}.",
         ("only supports Ampere GPUs or newer",): (
             "This GPU is too old for flash attention. Load the model with attn_implementation='sdpa'."
