@@ -128,10 +128,10 @@ def parse_arguments() -> argparse.Namespace:
     add("--liger", action="store_true", help="use Liger's kernels; needs a GPU and liger-kernel")
     args = parser.parse_args()
 
-    ranks, peers = args.devices * args.num_nodes, args.tp_size * args.cp_size
-    args.dp_size = args.dp_size or max(ranks // peers, 1)
-    if args.dp_size * peers != ranks:
-        sys.exit(f"--dp-size x --tp-size x --cp-size is {args.dp_size * peers}, but there are {ranks} ranks.")
+    ranks, group_size = args.devices * args.num_nodes, args.tp_size * args.cp_size
+    args.dp_size = args.dp_size or max(ranks // group_size, 1)
+    if args.dp_size * group_size != ranks:
+        sys.exit(f"--dp-size x --tp-size x --cp-size is {args.dp_size * group_size}, but there are {ranks} ranks.")
     return args
 
 
@@ -151,7 +151,7 @@ def main() -> None:
 
     L.seed_everything(0, verbose=False)
     last, save_every = args.ckpt_folder / "last.ckpt", min(args.max_steps, 100)
-    keeper = ModelCheckpoint(args.ckpt_folder, every_n_train_steps=save_every, save_top_k=0, save_last=True)
+    checkpoints = ModelCheckpoint(args.ckpt_folder, every_n_train_steps=save_every, save_top_k=0, save_last=True)
     trainer = L.Trainer(
         strategy=FSDP2SafeStrategy(
             tensor_parallel_size=args.tp_size,
@@ -168,7 +168,7 @@ def main() -> None:
         log_every_n_steps=1,
         default_root_dir=args.ckpt_folder,
         enable_model_summary=False,
-        callbacks=[*safety_callbacks(), keeper, TQDMProgressBar()],
+        callbacks=[*safety_callbacks(), checkpoints, TQDMProgressBar()],
     )
 
     def load_model() -> torch.nn.Module:
