@@ -34,8 +34,8 @@ class Task(LightningModule):
 
 def data_ranks(options):
     """This rank's index among the data-parallel ranks, and their number."""
-    peers = options.get("tensor_parallel_size", 1) * options.get("context_parallel_size", 1)
-    return int(os.environ["RANK"]) // peers, int(os.environ["WORLD_SIZE"]) // peers
+    group_size = options.get("tensor_parallel_size", 1) * options.get("context_parallel_size", 1)
+    return int(os.environ["RANK"]) // group_size, int(os.environ["WORLD_SIZE"]) // group_size
 
 
 def loader(batches):

@@ -28,7 +28,9 @@ def test_a_noted_count_is_found_like_torchs_own():
 
 def test_the_terms_of_a_loss_give_the_gradient_that_autograd_does():
     first, second = torch.randn(3, requires_grad=True), torch.randn(2, 2, requires_grad=True)
-    loss = (1 - torch.tensor(3.0) * first.mean()).double().view(1).squeeze().mean() / 4 - (-second.sum() / torch.tensor(5)) * 2
+    loss = (1 - torch.tensor(3.0) * first.mean()).double().view(1).squeeze().mean() / 4 - (
+        -second.sum() / torch.tensor(5)
+    ) * 2
     slopes = [float(math.prod(term.factors) / math.prod(term.divisors)) for term in terms(loss)]
     expected = [float(gradient.flatten()[0]) for gradient in grad(loss, (first, second))]
     assert torch.allclose(torch.tensor(sorted(slopes)), torch.tensor(sorted(expected)))
