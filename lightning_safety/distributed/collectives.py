@@ -95,7 +95,7 @@ class _Collective(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        return _communicate(gradient, ctx.join, ctx.split, ctx.group, ctx.size), None, None, None, None
+        return _communicate(gradient.detach(), ctx.join, ctx.split, ctx.group, ctx.size), None, None, None, None
 
 
 class _MeanGradient(torch.autograd.Function):

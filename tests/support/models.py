@@ -51,6 +51,20 @@ def rows(count=4, length=14, kind="right", seed=0):
     return [_row(length, kind, generator) for _ in range(count)]
 
 
+def unpacked(rows):
+    """Packed rows as one padded row for each document, which no release of transformers lets see another."""
+    if not all(isinstance(row, dict) and row.keys() == {"input_ids", "position_ids", "labels"} for row in rows):
+        return rows
+    documents = []
+    for row in rows:
+        places, numbers = torch.arange(len(row["labels"])), (row["position_ids"] == 0).cumsum(0)
+        for own in (numbers == number for number in numbers.unique()):
+            real, first = places < own.sum(), int(own.nonzero()[0])
+            tokens, labels = row["input_ids"].roll(-first) * real, row["labels"].roll(-first).masked_fill(~real, -100)
+            documents.append({"input_ids": tokens, "attention_mask": real.long(), "labels": labels})
+    return documents
+
+
 def _row(length, kind, generator):
     tokens, places = torch.randint(3, VOCABULARY, (length,), generator=generator), torch.arange(length)
     cut = int(torch.randint(3, length, (), generator=generator))

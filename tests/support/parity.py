@@ -97,7 +97,7 @@ def assert_parity(
         parts = batches[start : start + window]
         plain_optimizer.zero_grad()
         for together in parts if mean_of_means else [[row for part in parts for row in part]]:
-            result = step(plain, default_collate(together))
+            result = step(plain, default_collate(models.unpacked(together)))
             ((result["loss"] if isinstance(result, dict) else result) / (window if mean_of_means else 1)).backward()
         if limit := settings.get("gradient_clip_val"):
             by_value = settings.get("gradient_clip_algorithm") == "value"

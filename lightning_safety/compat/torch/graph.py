@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -108,8 +108,10 @@ def _constant(node: Any, kind: str, first: Any, second: Any) -> Number | None:
 
 def _saved(node: Any, name: str) -> Any:
     """What the node keeps for backward. None under checkpointing, where reading it would run the user's code again."""
-    is_packed = getattr(getattr(node, f"_raw_saved_{name}", None), "unpack_hook", None) is not None
-    return None if is_packed else getattr(node, f"_saved_{name}")
+    # Recomputation begins by installing hooks of its own, so it fails here before it has run anything.
+    with suppress(RuntimeError), torch.autograd.graph.disable_saved_tensors_hooks("The graph is only being read."):
+        return getattr(node, f"_saved_{name}")
+    return None
 
 
 def _is_cross_entropy(node: Any) -> bool:

@@ -25,7 +25,7 @@ _VIEWS = "__getitem__ narrow select chunk split split_with_sizes tensor_split un
 _WRITES = "__setitem__ index_fill_ index_copy_ index_add_ index_put_ scatter_ masked_scatter_ fill_diagonal_"
 _DRAWS = "normal_ uniform_ bernoulli_"  # torch gives each shard its own random numbers, but not on the CPU
 _ELEMENTWISE = (
-    "copy_ masked_fill masked_fill_ add add_ sub sub_ mul mul_ div div_ __add__ __radd__ __iadd__ __sub__ __rsub__ "
+    "copy_ masked_fill add add_ sub sub_ mul mul_ div div_ __add__ __radd__ __iadd__ __sub__ "
     "__isub__ __mul__ __rmul__ __imul__ __truediv__ __itruediv__"
 )
 _COPIED = (
@@ -47,10 +47,14 @@ def _install() -> None:
         (_READS, _is_ours, _read),
         (_SCALAR_READS, lambda x, *_: not x.ndim and _is_ours(x), _read),
         ("norm", _is_ours, _norm),
+        ("mean", _holds_values, _mean),
         (_VIEWS, _holds_values, _on_whole),
         (_WRITES, _holds_values, _on_whole),
         (_DRAWS, lambda x, *_: x.is_cpu and _holds_values(x), _on_whole),
-        (_ELEMENTWISE, lambda x, *args: any(map(_is_plain, args)) and _holds_values(x), _on_shards),
+        (_ELEMENTWISE, _meets_plain, _on_shards),
+        # torch 2.7 has no rule for these two on shards.
+        ("masked_fill_", _meets_plain, _on_whole),
+        ("__rsub__", _meets_plain, lambda _, x, other: -x + other),
     ):
         for name in names.split():
             setattr(DTensor, name, _method(getattr(DTensor, name), applies, partial(instead, getattr(Tensor, name))))
@@ -80,6 +84,10 @@ def _holds_values(tensor: Any, *_: Any) -> bool:
     return not any(placement.is_partial() for placement in tensor.placements)
 
 
+def _meets_plain(tensor: Any, *operands: Any) -> bool:
+    return any(map(_is_plain, operands)) and _holds_values(tensor)
+
+
 def _is_plain(operand: Any) -> bool:
     """One that is being differentiated is an activation, and so not the same on all ranks."""
     is_plain = isinstance(operand, Tensor) and not isinstance(operand, DTensor) and operand.ndim > 0
@@ -89,7 +97,7 @@ def _is_plain(operand: Any) -> bool:
 def _gather(tensor: DTensor) -> Tensor:
     if _is_ours(tensor) and not all(placement.is_replicate() for placement in tensor.placements):
         _before_gather[tensor.device_mesh]()
-    with torch.no_grad():
+    with torch.inference_mode(False), torch.no_grad():  # torch 2.7 cannot gather a parameter in inference mode
         whole = full(tensor).to(tensor.device).detach()
     if tensor.requires_grad and torch.is_grad_enabled():
         whole.requires_grad_().register_hook(_refuse_gradient)
@@ -124,6 +132,11 @@ def _norm(method: Any, tensor: DTensor, *args: Any, **kwargs: Any) -> Tensor:
     """A plain number, since norms are put together across meshes, and by Lightning with ``torch.tensor``."""
     norm = method(tensor, *args, **kwargs)
     return norm if norm.ndim or norm.requires_grad else _gather(norm)
+
+
+def _mean(method: Any, tensor: DTensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Older releases of torch take the mean of the ranks' means, though their shards may differ in size."""
+    return method(tensor, *args, **kwargs) if args or kwargs else _gather(tensor.sum()) / tensor.numel()
 
 
 def _on_shards(method: Any, tensor: DTensor, *args: Any, **kwargs: Any) -> Any:
