@@ -9,6 +9,7 @@ known = set(sys.modules)
 import lightning_safety
 assert "fsdp2_safe" in lightning.pytorch.strategies.StrategyRegistry
 assert "lightning_safety.cli.commands" not in sys.modules
-assert not [name for name in set(sys.modules) - known if name.split(".")[0] in ("transformers", "nemo", "peft")]
+loaded = {name.split(".")[0] for name in set(sys.modules) - known}
+assert not loaded & {"transformers", "nemo", "peft", "pytorch_lightning"}
 """
     subprocess.run([sys.executable, "-c", program], check=True, timeout=120)

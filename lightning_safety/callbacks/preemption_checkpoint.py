@@ -16,6 +16,7 @@ from lightning_safety.callbacks._shared.monitor import Monitor, RankReport, Step
 from lightning_safety.callbacks._shared.stopping import Stop
 from lightning_safety.callbacks._shared.worker_shield import shielded_workers
 from lightning_safety.compat.intercept import intercepted
+from lightning_safety.compat.lightning.namespaces import either
 from lightning_safety.compat.lightning.signals import cluster_environment, handler_registration, sigterm_poll
 from lightning_safety.diagnosis.ranks import name_ranks
 
@@ -107,6 +108,6 @@ def _signals(trainer: Trainer) -> set[int]:
 
 def _requeue_signal(trainer: Trainer) -> int | None:
     environment = cluster_environment(trainer)
-    if isinstance(environment, SLURMEnvironment) and environment.auto_requeue:
+    if isinstance(environment, either(SLURMEnvironment)) and environment.auto_requeue:
         return environment.requeue_signal
     return None

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from lightning_safety.compat.torch.dtensor import local
 
 # These take a tensor apart as pickle does, but keep no file: copy.copy, and Lightning's test of the hyperparameters.
-HARMLESS_CALLERS = ("copy", "lightning.pytorch.utilities.parsing")
+HARMLESS_CALLERS = ("copy", "lightning.pytorch.utilities.parsing", "pytorch_lightning.utilities.parsing")
 _meshes: set[DeviceMesh] = set()
 
 

@@ -36,6 +36,7 @@ from lightning_safety.compat.lightning.checkpoints import (
     model_checkpoints,
     supersedes,
 )
+from lightning_safety.compat.lightning.namespaces import either, matching
 from lightning_safety.distributed.host_group import checkpoint_hosts
 from lightning_safety.distributed.topology import Topology
 from lightning_safety.strategies.resume import Position, ResumeState
@@ -221,7 +222,7 @@ class Checkpoints:
         if self._hosts.first(path.is_file):
             return read_single_file(path, self._hosts)
         # on_load_checkpoint may yet rename or add weights. Then the names are compared after it.
-        strict = module.strict_loading and not is_overridden("on_load_checkpoint", module)
+        strict = module.strict_loading and not matching(module, is_overridden)("on_load_checkpoint", module)
         leave_out = () if is_fitting else (OPTIMIZERS,)
         checkpoint = read_checkpoint(path, module.state_dict(), self._hosts, self._topology, strict, leave_out)
         if is_fitting:
@@ -248,8 +249,8 @@ class Checkpoints:
         """These callbacks put their groups back in ``on_fit_start``, which here comes before they have their state."""
         trainer, configured = self._trainer, [len(optimizer.param_groups) for optimizer in optimizers]
         for callback in trainer.callbacks:  # type: ignore[attr-defined]
-            if isinstance(callback, BaseFinetuning):
-                BaseFinetuning.on_fit_start(callback, trainer, self._module)
+            if isinstance(callback, either(BaseFinetuning)):
+                matching(callback, BaseFinetuning).on_fit_start(callback, trainer, self._module)
         for optimizer, count in zip(optimizers, configured, strict=True):
             for parameter in (parameter for group in optimizer.param_groups[count:] for parameter in group["params"]):
                 parameter.requires_grad_(True)  # their ``setup`` has frozen it again

@@ -12,7 +12,6 @@ from lightning.fabric.plugins.collectives.torch_collective import default_pg_tim
 from lightning.fabric.utilities.seed import reset_seed
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.plugins.precision import Precision
-from lightning.pytorch.strategies import StrategyRegistry
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from lightning.pytorch.utilities.types import STEP_OUTPUT
@@ -26,7 +25,7 @@ from lightning_safety.checkpoint.load import set_weights
 from lightning_safety.checkpoint.optimizer import optimizer_state
 from lightning_safety.compat.lightning.checkpoints import route_through
 from lightning_safety.compat.lightning.cli import cli_optimizer_follows
-from lightning_safety.compat.lightning.trainer import LaunchingStrategy, avoid_inference_mode, connect
+from lightning_safety.compat.lightning.trainer import LaunchingStrategy, avoid_inference_mode, connect, register
 from lightning_safety.compat.nemo import is_automodel, undo_peft_takeover
 from lightning_safety.distributed.mesh import build_mesh
 from lightning_safety.parallel.loss.fused import try_losses
@@ -327,9 +326,8 @@ class FSDP2SafeStrategy(LaunchingStrategy):
 
 
 route_through(lambda strategy: strategy._checkpoints if isinstance(strategy, FSDP2SafeStrategy) else None)
-StrategyRegistry.register(
-    FSDP2SafeStrategy.strategy_name,
+register(
     FSDP2SafeStrategy,
+    FSDP2SafeStrategy.strategy_name,
     description="FSDP2 with tensor, sequence and context parallelism, exact or refused",
-    override=True,
 )

@@ -8,12 +8,12 @@ from lightning.pytorch.strategies import ParallelStrategy
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import nn
 
+from lightning_safety.compat.lightning.namespaces import either, follow, matching
 from lightning_safety.compat.lightning.trainer import given_checkpoint_io, is_batch_norm
 from lightning_safety.strategies.precision import ShardedPrecision
 
 # All that these do follows from their ``precision`` and their ``scaler``.
 _PLAIN_PRECISIONS = (
-    ShardedPrecision,
     plugins.MixedPrecision,
     plugins.HalfPrecision,
     plugins.DoublePrecision,
@@ -25,14 +25,16 @@ _PLAIN_PRECISIONS = (
 
 def sharded_precision(chosen: plugins.Precision) -> ShardedPrecision:
     """Our plugin, with the chosen one's precision, scaler and own ``convert_input``."""
-    changed = _overridden(chosen, next(kind for kind in _PLAIN_PRECISIONS if isinstance(chosen, kind)))
+    plain = (matching(chosen, kind) for kind in _PLAIN_PRECISIONS)
+    is_ours = isinstance(chosen, ShardedPrecision)
+    changed = _overridden(chosen, type(chosen) if is_ours else next(kind for kind in plain if isinstance(chosen, kind)))
     if lost := [name for name in changed if name != "convert_input"]:
         raise ValueError(
             f"The precision plugin {type(chosen).__name__} has its own {', '.join(lost)}, which fsdp2_safe would never "
             "call: it casts, scales and clips the sharded weights itself. Use precision='bf16-mixed' or the like, or "
             "MixedPrecision with your own scaler, and move other code into the module's hooks or a callback."
         )
-    sharded = ShardedPrecision(chosen)
+    sharded = follow(ShardedPrecision(chosen), chosen)
     if changed:
         sharded.convert_input = chosen.convert_input  # type: ignore[method-assign]
     return sharded
@@ -40,10 +42,10 @@ def sharded_precision(chosen: plugins.Precision) -> ShardedPrecision:
 
 def asks_for_background_saves(trainer: Trainer) -> bool:
     """``AsyncCheckpointIO`` means ``async_checkpoint=True``. A plugin with its own way to store is refused."""
-    plugin = given_checkpoint_io(trainer)
-    is_async = isinstance(plugin, plugins.AsyncCheckpointIO) and not _overridden(plugin, plugins.AsyncCheckpointIO)
+    plugin, background = given_checkpoint_io(trainer), matching(trainer, plugins.AsyncCheckpointIO)
+    is_async = isinstance(plugin, background) and not _overridden(plugin, background)
     plugin = plugin.checkpoint_io if is_async else plugin
-    if plugin is not None and _overridden(plugin, plugins.TorchCheckpointIO):
+    if plugin is not None and _overridden(plugin, matching(trainer, plugins.TorchCheckpointIO)):
         raise ValueError(
             f"The plugin {type(plugin).__name__} would never be called: fsdp2_safe has every rank write its own shards "
             "into a folder. Leave it out, and use async_checkpoint=True to save in the background, or a callback to "
@@ -56,6 +58,7 @@ def check_callbacks(trainer: Trainer) -> None:
     """Refuse those of Lightning's that would fail on the shards, some of them only hours into the run."""
     for name in ("StochasticWeightAveraging", "WeightAveraging", "ModelPruning"):
         stock: Any = getattr(callbacks, name, ())  # the second is newer than the oldest Lightning that we support
+        stock = stock and matching(trainer, stock)
         for callback in trainer.callbacks:  # type: ignore[attr-defined]
             if isinstance(callback, stock) and "setup" not in _overridden(callback, stock):
                 raise ValueError(
@@ -92,7 +95,7 @@ def sync_layers(module: nn.Module, plugin: plugins.LayerSync | None, is_sharded:
     if plugin is None:
         return
     unsynced = [part for part in module.modules() if is_batch_norm(part) and not isinstance(part, nn.SyncBatchNorm)]
-    if isinstance(plugin, plugins.TorchSyncBatchNorm) and any(part.training for part in unsynced):
+    if isinstance(plugin, either(plugins.TorchSyncBatchNorm)) and any(part.training for part in unsynced):
         if is_sharded:
             raise ValueError(
                 "sync_batchnorm=True replaces layers, but an earlier run has sharded this module without it. Give it "

@@ -77,7 +77,7 @@ def launch(size, function, *args, timeout=TIMEOUT, **kwargs):
     return outcomes
 
 
-def trainer(**options):
+def trainer(kind=None, **options):
     """A quiet Trainer that matches the launch that this rank belongs to."""
     from lightning import Trainer
 
@@ -86,7 +86,7 @@ def trainer(**options):
         {"accelerator": "gpu", "devices": 1, "num_nodes": size} if ON_GPU else {"accelerator": "cpu", "devices": size}
     )
     quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
-    return Trainer(**(hardware | quiet | options))
+    return (kind or Trainer)(**(hardware | quiet | options))
 
 
 def free_port():

@@ -20,6 +20,7 @@ from lightning_safety.checkpoint.finite import NonFiniteError
 from lightning_safety.checkpoint.storage import folder
 from lightning_safety.checkpoint.storage.trial import trial_room
 from lightning_safety.compat.lightning.checkpoints import last_in_folder, model_checkpoints
+from lightning_safety.compat.lightning.namespaces import matching
 from lightning_safety.compat.lightning.signals import has_last
 from lightning_safety.measure.finite import find_non_finite
 
@@ -48,7 +49,8 @@ def extra_callbacks(trainer: Trainer) -> list[ModelCheckpoint]:
         return extra
     root = f"{trainer.loggers[0].save_dir or trainer.default_root_dir}/{trainer.loggers[0].name}"
     versions = files.ls(root, detail=False) if (files := get_filesystem(root)).isdir(root) else []
-    return extra + [ModelCheckpoint(f"{root}/{Path(version).name}/checkpoints") for version in versions]
+    searcher = matching(trainer, ModelCheckpoint)
+    return extra + [searcher(f"{root}/{Path(version).name}/checkpoints") for version in versions]
 
 
 def warn_if_a_stop_cannot_save(trainer: Trainer) -> None:
@@ -94,7 +96,9 @@ def save_last(trainer: Trainer) -> str:
 
 def _fallback(trainer: Trainer) -> ModelCheckpoint | None:
     """One for ``default_root_dir/checkpoints``, unless the Trainer has a lasting one of its own."""
-    return None if lasting_callbacks(trainer) else ModelCheckpoint(f"{trainer.default_root_dir}/checkpoints")
+    if lasting_callbacks(trainer):
+        return None
+    return matching(trainer, ModelCheckpoint)(f"{trainer.default_root_dir}/checkpoints")
 
 
 def _owner_of_last(trainer: Trainer) -> ModelCheckpoint:

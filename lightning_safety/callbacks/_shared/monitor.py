@@ -16,6 +16,7 @@ from lightning_safety.callbacks._shared import last_checkpoint
 from lightning_safety.callbacks._shared.protocol import step_control
 from lightning_safety.callbacks._shared.stopping import Stop, stop_together
 from lightning_safety.compat.lightning import steps
+from lightning_safety.compat.lightning.namespaces import either, extends_both
 from lightning_safety.compat.lightning.signals import widen_search_for_last
 from lightning_safety.distributed.host_group import HostGroup
 
@@ -35,6 +36,7 @@ class Step:
     stop: Stop | None = None
 
 
+@extends_both
 class Monitor(Callback):
     """A callback that tells the other ranks what it saw in each step, and draws the same conclusion on all of them.
 
@@ -93,7 +95,7 @@ class Monitor(Callback):
             # The step is whole only when everyone has seen it end: a later hook may keep an average of the weights.
             callbacks = _callbacks(trainer)
             for callback in callbacks[callbacks.index(self) + 1 :]:
-                if not isinstance(callback, Checkpoint):
+                if not isinstance(callback, either(Checkpoint)):
                     callback.on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
             pl_module.on_train_batch_end(outputs, batch, batch_idx)
             if not step_control(trainer):  # our strategy keeps its own resume state

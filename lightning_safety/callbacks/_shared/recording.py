@@ -22,6 +22,7 @@ from typing_extensions import override
 from lightning_safety.callbacks._shared.protocol import step_control
 from lightning_safety.callbacks._shared.recorder import START_UP, Recorder
 from lightning_safety.compat.intercept import intercepted
+from lightning_safety.compat.lightning.namespaces import extends_both
 from lightning_safety.compat.torch.distributed import first_proposal
 from lightning_safety.diagnosis import records
 from lightning_safety.diagnosis.redaction import redact
@@ -56,6 +57,7 @@ def _within_step(phase: str) -> Callable[..., None]:
     return hook
 
 
+@extends_both
 class RecordingCallback(Callback):
     """Any number of these share one recorder for each ``fit``, ``validate``, ``test`` or ``predict``."""
 
@@ -147,7 +149,8 @@ def _layout(trainer: Trainer) -> dict[str, str | int]:
 
 
 def _versions() -> dict[str, str]:
-    loaded = [sys.modules[name] for name in ("torch", "lightning", "transformers", "peft") if name in sys.modules]
+    names = ("torch", "lightning", "pytorch_lightning", "transformers", "peft")
+    loaded = [sys.modules[name] for name in names if name in sys.modules]
     return {"python": platform.python_version()} | {module.__name__: str(module.__version__) for module in loaded}
 
 

@@ -13,6 +13,7 @@ from lightning_safety.callbacks._shared.last_checkpoint import save_last
 from lightning_safety.callbacks._shared.protocol import step_control
 from lightning_safety.checkpoint.finite import NonFiniteError
 from lightning_safety.compat.lightning.checkpoints import supersedes
+from lightning_safety.compat.lightning.namespaces import extends_both
 from lightning_safety.compat.lightning.signals import next_requeue_path
 
 log = logging.getLogger(__name__)
@@ -36,6 +37,7 @@ class RunStopped(RuntimeError):
     stop: Stop
 
 
+@extends_both
 class Preempted(SIGTERMException):
     """Raised on every rank after a signal. It is a ``SystemExit``, with the status that shells give to that signal."""
 

@@ -9,6 +9,7 @@ from torch.nn.parameter import is_lazy
 
 from lightning_safety.callbacks._shared.stopping import RunStopped, Stop
 from lightning_safety.compat.lightning.checkpoints import forget_failed_saves
+from lightning_safety.compat.lightning.namespaces import either
 from lightning_safety.compat.torch.gradients import unwrapped_name
 from lightning_safety.diagnosis.ranks import name_ranks
 from lightning_safety.measure.finite import find_non_finite
@@ -63,7 +64,7 @@ class WeightGuard:
         savers = [
             saver
             for saver in self._trainer.checkpoint_callbacks
-            if isinstance(saver, OnExceptionCheckpoint) or getattr(saver, "save_on_exception", False)
+            if isinstance(saver, either(OnExceptionCheckpoint)) or getattr(saver, "save_on_exception", False)
         ]
         if savers and (self._has_stopped or self.first_bad() != ALL_FINITE):
             for saver in savers:  # their hooks come next, and this stands in for one call

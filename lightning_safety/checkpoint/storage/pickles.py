@@ -19,7 +19,7 @@ PLAIN_DATA = PICKLED_NAMES | {
         "pathlib pathlib._local": "Path PosixPath PurePosixPath",
         "numpy": "dtype ndarray",
         "numpy.core.multiarray numpy._core.multiarray": "_reconstruct scalar",
-        "lightning.fabric.utilities.data": "AttributeDict",
+        "lightning.fabric.utilities.data lightning_fabric.utilities.data": "AttributeDict",
     }.items()
     for module in modules.split()
     for name in names.split()

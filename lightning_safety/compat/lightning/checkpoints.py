@@ -3,12 +3,15 @@
 import os
 from collections.abc import Callable
 from copy import copy
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import Strategy
+
+from lightning_safety.compat.lightning.namespaces import either, in_both
 
 BOOKKEEPING = (
     "best_k_models",
@@ -37,7 +40,11 @@ def route_through(store_of: Callable[[Strategy], CheckpointStore | None]) -> Non
 
     This is done to the class, since ``ckpt_path="last"`` is resolved before a strategy gets to see the callbacks.
     """
-    stock: Any = ModelCheckpoint
+    in_both(ModelCheckpoint, partial(_route, store_of))
+    forget_failed_saves(lambda trainer, _: store_of(trainer.strategy) is not None)
+
+
+def _route(store_of: Callable[[Strategy], CheckpointStore | None], stock: Any) -> None:
     find, link, exists = stock._find_last_checkpoints, stock._link_checkpoint, stock.file_exists
     should_remove = stock._should_remove_checkpoint
 
@@ -66,7 +73,6 @@ def route_through(store_of: Callable[[Strategy], CheckpointStore | None]) -> Non
 
     stock._find_last_checkpoints, stock._link_checkpoint = find_last, staticmethod(link_last)
     stock.file_exists, stock._should_remove_checkpoint = file_exists, should_remove_checkpoint
-    forget_failed_saves(lambda trainer, _: store_of(trainer.strategy) is not None)
 
 
 def forget_failed_saves(applies: Callable[[Trainer, Exception], bool]) -> None:
@@ -84,12 +90,15 @@ def forget_failed_saves(applies: Callable[[Trainer, Exception], bool]) -> None:
 
         return guarded
 
-    for name in ("_save_topk_checkpoint", "_save_last_checkpoint"):
-        setattr(ModelCheckpoint, name, guard(getattr(ModelCheckpoint, name)))
+    def guard_saves(stock: type) -> None:
+        for name in ("_save_topk_checkpoint", "_save_last_checkpoint"):
+            setattr(stock, name, guard(getattr(stock, name)))
+
+    in_both(ModelCheckpoint, guard_saves)
 
 
 def model_checkpoints(trainer: Trainer) -> list[ModelCheckpoint]:
-    return [callback for callback in trainer.checkpoint_callbacks if isinstance(callback, ModelCheckpoint)]
+    return [callback for callback in trainer.checkpoint_callbacks if isinstance(callback, either(ModelCheckpoint))]
 
 
 def last_in_folder(callback: ModelCheckpoint) -> str:

@@ -5,6 +5,8 @@ import inspect
 from lightning.pytorch import Callback
 from lightning.pytorch.trainer.connectors.callback_connector import _CallbackConnector
 
+from lightning_safety.compat.lightning.namespaces import either
+
 
 def callbacks_of_trainer_being_built() -> list[Callback]:
     """The callbacks that the Trainer further up the stack has so far; none if no Trainer is being built.
@@ -14,7 +16,8 @@ def callbacks_of_trainer_being_built() -> list[Callback]:
     """
     frame = inspect.currentframe()
     while frame is not None:
-        if frame.f_code is _CallbackConnector.on_trainer_init.__code__:
+        is_init = frame.f_code.co_name == _CallbackConnector.on_trainer_init.__name__
+        if is_init and isinstance(frame.f_locals.get("self"), either(_CallbackConnector)):
             return frame.f_locals["self"].trainer.callbacks
         frame = frame.f_back
     return []

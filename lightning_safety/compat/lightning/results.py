@@ -12,6 +12,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_safety.compat.intercept import intercepted
+from lightning_safety.compat.lightning.namespaces import matching
 
 METRIC = "torchmetrics"
 
@@ -67,8 +68,9 @@ class Results:
         """Make room for a key that only other ranks have logged. Returns whether this rank can join its sync."""
         results, options = self._trainer._results, replace(entry.options)
         if key not in results:
-            options.sync = _Sync(fn=self._trainer.strategy.reduce, _should=entry.reduction != METRIC)
-            results[key] = _ResultMetric(options, entry.reduction != METRIC).to(self._trainer.strategy.root_device)
+            strategy, is_tensor = self._trainer.strategy, entry.reduction != METRIC
+            options.sync = matching(self._trainer, _Sync)(fn=strategy.reduce, _should=is_tensor)
+            results[key] = matching(self._trainer, _ResultMetric)(options, is_tensor).to(strategy.root_device)
         if entry.reduction == METRIC:
             metric = dict(self._trainer.lightning_module.named_modules()).get(options.metric_attribute)
             if not isinstance(metric, Metric) or _has_lists(metric) or metric._computed is not None:

@@ -4,6 +4,8 @@ from typing import Any
 
 from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 
+from lightning_safety.compat.lightning.namespaces import either
+
 _TORCHDATA_SHUFFLE = "torchdata.stateful_dataloader.sampler.RandomSampler"
 
 
@@ -32,4 +34,4 @@ def _outer_samplers(loader: Any) -> list[Any]:
 
 
 def _wrappers(loader: Any) -> list[Any]:
-    return [sampler for sampler in _outer_samplers(loader) if isinstance(sampler, DistributedSamplerWrapper)]
+    return [sampler for sampler in _outer_samplers(loader) if isinstance(sampler, either(DistributedSamplerWrapper))]

@@ -1,11 +1,14 @@
 """Lightning's signal handlers, and how it finds the checkpoint of a run that a signal has stopped."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
+
+from lightning_safety.compat.lightning.namespaces import in_both
 
 
 def handler_registration(trainer: Trainer) -> tuple[Any, str]:
@@ -42,7 +45,10 @@ def widen_search_for_last(extra: Callable[[Trainer], Sequence[Callback]]) -> Non
 
     This is done to the class, since the path is resolved before any hook of a callback.
     """
-    stock: Any = _CheckpointConnector
+    in_both(_CheckpointConnector, partial(_widen, extra))
+
+
+def _widen(extra: Callable[[Trainer], Sequence[Callback]], stock: Any) -> None:
     parse = stock._parse_ckpt_path
 
     def parse_widely(connector: Any, state_fn: Any, ckpt_path: Any, *args: Any, **kwargs: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import atexit
 from datetime import timedelta
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -9,12 +10,15 @@ import torch.distributed as dist
 from lightning.fabric.utilities import distributed
 from lightning.fabric.utilities.device_dtype_mixin import _update_properties
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.accelerators import Accelerator
 from lightning.pytorch.plugins import LayerSync, Precision
 from lightning.pytorch.plugins.environments import ClusterEnvironment
 from lightning.pytorch.strategies import ParallelStrategy
 from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher
 from lightning.pytorch.utilities import rank_zero_only
 from torch.nn.modules.batchnorm import _BatchNorm
+
+from lightning_safety.compat.lightning.namespaces import follow, in_both, matching
 
 default_backend = distributed._get_default_process_group_backend_for_device
 
@@ -24,6 +28,15 @@ class LaunchingStrategy(ParallelStrategy):
 
     is_distributed = True  # has Lightning add its distributed sampler
     num_nodes = 1
+
+    @property
+    def accelerator(self) -> Accelerator | None:
+        return self._accelerator
+
+    @accelerator.setter
+    def accelerator(self, accelerator: Accelerator) -> None:
+        """The first thing that a Trainer gives its strategy, and so what tells which package the Trainer is from."""
+        follow(self, accelerator)._accelerator = accelerator
 
     @property
     def root_device(self) -> torch.device:
@@ -50,7 +63,18 @@ class LaunchingStrategy(ParallelStrategy):
 
     def announce_device(self, module: LightningModule) -> None:
         """Set ``module.device``, as ``module.to`` would, but leave offloaded shards on the host."""
-        _update_properties(module, device=self.root_device)
+        matching(module, _update_properties)(module, device=self.root_device)
+
+
+def register(kind: type[LaunchingStrategy], name: str, description: str) -> None:
+    """Have the Trainers of both packages take the strategy, by its name or as an instance."""
+
+    def add(parallel: type[ParallelStrategy]) -> None:
+        parallel.register(kind)
+        registry = import_module(parallel.__module__.removesuffix(".parallel")).StrategyRegistry
+        registry.register(name, kind, description=description, override=True)
+
+    in_both(ParallelStrategy, add)
 
 
 def connect(environment: ClusterEnvironment, backend: str, timeout: timedelta) -> None:

@@ -14,6 +14,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from lightning_safety.compat.intercept import intercepted
 from lightning_safety.compat.lightning import decisions
+from lightning_safety.compat.lightning.namespaces import either
 from lightning_safety.compat.lightning.results import Results
 from lightning_safety.distributed.mesh import Mesh
 from lightning_safety.distributed.sync_check import Message, Phase, checksum, sync_check
@@ -54,7 +55,7 @@ class SyncChecks:
         # On the class: a scheduler saves whatever is set on it, and one that is stepped by hand may be unknown to us.
         self._intercept((ReduceLROnPlateau, "step"), self._step_on_plateau)
         for callback in trainer.checkpoint_callbacks:
-            if isinstance(callback, ModelCheckpoint):
+            if isinstance(callback, either(ModelCheckpoint)):
                 self._intercept((callback, decisions.CHECKPOINT_METRICS), partial(self._checkpoint_metrics, callback))
         for stopper in trainer.early_stopping_callbacks:
             self._intercept((stopper, decisions.STOPPING_METRICS), partial(self._stopping_metrics, stopper))
