@@ -11,7 +11,8 @@ from typing_extensions import override
 
 from lightning_safety.callbacks._shared.monitor import UNKNOWN, Monitor, RankReport, Step, require_positive
 from lightning_safety.callbacks._shared.step_timer import StepTimer
-from lightning_safety.compat.lightning.steps import is_accumulating, step_fetches_its_batches, steps_left
+from lightning_safety.compat.lightning.fetching import step_fetches
+from lightning_safety.compat.lightning.steps import is_accumulating, steps_left
 from lightning_safety.compat.transformers.models import find_models
 from lightning_safety.measure import peaks
 from lightning_safety.measure.flops import FlopModel, flop_model
@@ -95,7 +96,7 @@ class ThroughputMeter(Monitor):
         sampling = getattr(trainer.strategy, "distributed_sampler_kwargs", None) or {}
         self._model_parallel_size = trainer.world_size // sampling.get("num_replicas", trainer.world_size)
         self._peak = self.peak_tflops or self._known_peak(trainer.strategy.root_device)
-        self._sees_batches = not step_fetches_its_batches(trainer)
+        self._sees_batches = not step_fetches(trainer)
         if not self._sees_batches:
             self._explain("tokens and samples", "training_step takes dataloader_iter, so callbacks see no batches.")
         self._study_model(trainer)

@@ -1,6 +1,7 @@
 """The process groups and device meshes of a topology."""
 
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import cache
 
@@ -37,6 +38,7 @@ class Mesh:
     along_tensor: DeviceMesh
     tensor: Group
     context: Group
+    checks: Counter[int] = field(default_factory=Counter, compare=False)  # the sync checks so far, by phase
 
 
 def build_mesh(topology: Topology, device: torch.device, timeout: timedelta | None = None) -> Mesh:

@@ -32,6 +32,8 @@ class Phase(IntEnum):
     EPOCH_END = 9
     MONITOR = 10
     LOOP = 11
+    FETCH = 12
+    COLLECTIVE = 13
 
     def __str__(self) -> str:
         return {
@@ -42,6 +44,8 @@ class Phase(IntEnum):
             self.EPOCH_END: "the syncing of an epoch's logged values",
             self.MONITOR: "a learning rate scheduler or a callback that follows a metric",
             self.LOOP: "the start or end of a loop",
+            self.FETCH: "the fetching of a batch",
+            self.COLLECTIVE: "a collective such as self.all_gather",
         }.get(self, self.name.lower())
 
 
@@ -65,6 +69,7 @@ class RanksOutOfStep(RuntimeError):
 
 def sync_check(mesh: Mesh, message: Message, when: str = "") -> list[Message]:
     """Every rank's message, provided that they fit together. ``when`` tells an error's reader the step."""
+    mesh.checks[message.phase] += 1
     messages = [Message(*map(int, values)) for values in mesh.hosts.exchange(message)]
     if len(phases := ranks_by(message.phase for message in messages)) > 1:
         found = " and ".join(f"{name_ranks(ranks)} at {Phase(phase)}" for phase, ranks in phases.items())
@@ -75,8 +80,8 @@ def sync_check(mesh: Mesh, message: Message, when: str = "") -> list[Message]:
     if len(ended := ranks_by(message.out_of_batches for message in messages)) > 1:
         raise RanksOutOfStep(
             f"The ranks are out of step{when}: {name_ranks(ended[True])} ran out of {Phase(message.phase)} batches "
-            f"before {name_ranks(ended[False])}. Give every rank the same number of batches, or end the loop in time "
-            "with the Trainer's limit_train_batches, limit_val_batches or limit_test_batches."
+            f"before {name_ranks(ended[False])}. Give every rank the same number of batches, or have the step take "
+            "a batch rather than dataloader_iter."
         )
     if len(skipping := ranks_by(message.skipping for message in messages)) > 1:
         raise RanksOutOfStep(

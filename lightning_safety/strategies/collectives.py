@@ -10,11 +10,13 @@ import torch
 import torch.distributed as dist
 from lightning.fabric.plugins.collectives.torch_collective import default_pg_timeout
 from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics.utilities.distributed import gather_all_tensors
 
 from lightning_safety.compat.lightning.trainer import all_reduce, default_backend
+from lightning_safety.distributed.sync_check import Message, Phase, sync_check
 from lightning_safety.parallel.runtime.session import Session
 
 T = TypeVar("T")
@@ -42,6 +44,8 @@ class Collectives:
     def __init__(self, model_parallel_size: int) -> None:
         self._group_size = model_parallel_size
         self.session: Session | None = None  # once the module is sharded
+        self.rows_are_uneven = False  # an evaluation has given some ranks fewer rows than others
+        self.has_idle_ranks = False  # in the evaluation batch that is under way
 
     def barrier(self, device: torch.device) -> None:
         if dist.is_initialized():
@@ -62,10 +66,26 @@ class Collectives:
         self._wait_for_blocks(group)
         return all_reduce(tensor, group, op)
 
-    def all_gather(self, from_every_rank: Callable[[], Tensor], group: Any) -> Tensor:
+    def all_gather(self, from_every_rank: Callable[[Tensor], Tensor], tensor: Tensor, group: Any) -> Tensor:
         self._wait_for_blocks(group)
-        gathered = from_every_rank()
+        is_uneven = self.rows_are_uneven and group in (None, dist.group.WORLD)
+        gathered = from_every_rank(self._filled(tensor) if is_uneven else tensor)
         return gathered[:: self._group_size] if self._repeats_batches(group) else gathered
+
+    def _filled(self, tensor: Tensor) -> Tensor:
+        """The ranks' tensors are stacked, so one with fewer rows repeats its last, much as a sampler does."""
+        assert self.session is not None
+        own = len(tensor) if tensor.ndim else 0
+        lengths = [message.payload for message in sync_check(self.session.mesh, Message(Phase.COLLECTIVE, payload=own))]
+        if repeats := sum(max(lengths) - length for length in lengths[:: self._group_size]):
+            rank_zero_warn(
+                f"self.all_gather stacks the ranks' tensors, so it counts {repeats} of their rows twice to give them "
+                "one length. For the metrics of one process, collect rows with torchmetrics.CatMetric."
+            )
+        if own == max(lengths):
+            return tensor
+        last = tensor[-1:] if own else tensor.new_zeros(1, *tensor.shape[1:])
+        return torch.cat([tensor, *[last] * (max(lengths) - own)])
 
     def count_metrics_once(self, module: LightningModule) -> None:
         if self._group_size == 1:
@@ -78,6 +98,8 @@ class Collectives:
     def _wait_for_blocks(self, group: Any = None) -> None:
         if self.session is not None and group in (None, dist.group.WORLD):
             self.session.wait_for_blocks()
+            if self.has_idle_ranks:  # they will never come here, and this is an error in place of a hang
+                sync_check(self.session.mesh, Message(Phase.COLLECTIVE))
 
     def _repeats_batches(self, group: Any) -> bool:
         return dist.is_initialized() and self._group_size > 1 and group in (None, dist.group.WORLD)

@@ -1,7 +1,7 @@
 """The strategy."""
 
 from collections.abc import Iterable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
@@ -29,6 +29,7 @@ from lightning_safety.compat.lightning.trainer import LaunchingStrategy, avoid_i
 from lightning_safety.compat.nemo import is_automodel, undo_peft_takeover
 from lightning_safety.distributed.mesh import build_mesh
 from lightning_safety.parallel.loss.fused import try_losses
+from lightning_safety.parallel.loss.missing_logits import explain_missing_logits
 from lightning_safety.parallel.options import Options
 from lightning_safety.strategies import preparation, remedies, trainer_arguments
 from lightning_safety.strategies.checkpointing import Checkpoints, PathLike, with_ties_once
@@ -36,6 +37,8 @@ from lightning_safety.strategies.collectives import Collectives, as_timedelta, c
 from lightning_safety.strategies.precision import ShardedPrecision
 from lightning_safety.strategies.steps import Steps
 from lightning_safety.strategies.sync.checks import SyncChecks
+from lightning_safety.strategies.sync.epochs import EvenEpochs
+from lightning_safety.strategies.sync.evaluation import EachRowOnce
 
 T = TypeVar("T")
 
@@ -111,7 +114,7 @@ class FSDP2SafeStrategy(LaunchingStrategy):
         self._timeout, self._backend = as_timedelta(timeout), process_group_backend
         self._collectives = Collectives(tensor_parallel_size * context_parallel_size)
         self._checkpoints = self._checkpoints_class(async_checkpoint)
-        self._sync_checks: SyncChecks | None = None
+        self._until_teardown = ExitStack()
 
     @property
     def _module(self) -> LightningModule:
@@ -184,7 +187,10 @@ class FSDP2SafeStrategy(LaunchingStrategy):
         by_token = self._loss_weighting == "token"
         self._steps = Steps(trainer, session, prepared.labels, self.precision_plugin.window, by_token)
         if self._mesh.hosts.group is not None:
-            self._sync_checks = SyncChecks(trainer, self._mesh, session.wait_for_blocks)
+            self._until_teardown.callback(SyncChecks(trainer, self._mesh, session.wait_for_blocks).close)
+        if self._mesh.topology.data_size > 1:
+            EvenEpochs(trainer, self._mesh, self._until_teardown)
+            EachRowOnce(trainer, self._mesh, self._steps.idle, self._collectives, self._until_teardown)
 
         if trainer.state.fn == TrainerFn.FITTING:
             self.setup_optimizers(trainer)
@@ -254,12 +260,15 @@ class FSDP2SafeStrategy(LaunchingStrategy):
         self._checkpoints.end_training()
 
     @override
+    def on_exception(self, exception: BaseException) -> None:
+        explain_missing_logits(exception, self._options)  # to a hook that was handed the step's outputs
+
+    @override
     def teardown(self) -> None:
         """Leave the shards where they are, for the next run."""
         assert self.cluster_environment is not None
         assert self.accelerator is not None
-        if self._sync_checks is not None:
-            self._sync_checks.close()
+        self._until_teardown.close()
         self._checkpoints.end_run()
         self.cluster_environment.teardown()
         self.accelerator.teardown()
@@ -285,7 +294,9 @@ class FSDP2SafeStrategy(LaunchingStrategy):
 
     @override
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
-        return self._collectives.all_gather(partial(super().all_gather, tensor, group, sync_grads), group)
+        return self._collectives.all_gather(
+            partial(super().all_gather, group=group, sync_grads=sync_grads), tensor, group
+        )
 
     # Checkpoints
 

@@ -168,7 +168,7 @@ class ResumeState:
             random=self._random(),
             random_at_first_iterator=self._random_at_first_iterator,
             random_at_epoch_start=self._random_at_epoch_start,
-            loader_states=self._loader_states.get(counters["batches"]),
+            loader_states=None if self._loop.was_cut_short else self._loader_states.get(counters["batches"]),
             data_ranks=self._data_ranks,
             batch_size=self._batch_size,
             loaded_in=self._loaded_in,

@@ -13,8 +13,10 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from lightning_safety.compat.lightning.fetching import step_fetches
 from lightning_safety.compat.lightning.trainer import out_of_batches, training_loaders
 from lightning_safety.distributed.sync_check import Message, Phase, sync_check
+from lightning_safety.parallel.loss.missing_logits import missing_logits_explained
 from lightning_safety.parallel.loss.token_mean import LabelCounter, TokenMean
 from lightning_safety.parallel.loss.weighting import Window, scale_gradients
 from lightning_safety.parallel.runtime.lockstep import Tie
@@ -41,11 +43,12 @@ class Steps:
         self._batches = 0
 
     def start_loop(self) -> None:
-        """Notice a rank whose iterable data set is empty, which no step would."""
+        """Notice a rank that is in another loop, or that has no batch for a step that fetches its own."""
         if self._trainer.predicting:
             self._serve_if_done()
         else:
-            sync_check(self._session.mesh, Message(self._phase, out_of_batches(self._trainer)), self._when)
+            is_empty = out_of_batches(self._trainer) and step_fetches(self._trainer)
+            sync_check(self._session.mesh, Message(self._phase, is_empty), self._when)
 
     def new_epoch(self) -> bool:
         """Whether another epoch or another loop has begun since this was last asked."""
@@ -55,7 +58,7 @@ class Steps:
     def receive(self, batch: Any, transfer: Callable[[], Any]) -> Any:
         """Make the sync check while the batch is on the host, and move it with its model-parallel group's seed."""
         trainer = self._trainer
-        last = out_of_batches(trainer) and not trainer.predicting
+        last = out_of_batches(trainer) and (trainer.training or (step_fetches(trainer) and not trainer.predicting))
         if trainer.training:
             last |= trainer.fit_loop.epoch_loop.batch_progress.current.ready + 1 == trainer.num_training_batches
         self._ends_epoch = last
@@ -75,7 +78,7 @@ class Steps:
         self._batches += self._trainer.training
         audits = self._trainer.training and self._batches.bit_count() == 1  # the 1st, 2nd, 4th, 8th...
         with self._session.step(self._seed, automatic, audits), self._autograd.supported():
-            with remedies.if_shards_fail(remedies.SHARDS):
+            with remedies.if_shards_fail(remedies.SHARDS), missing_logits_explained(self._session.options):
                 output = step()
             if output is None:
                 self._session.rest()
@@ -86,6 +89,11 @@ class Steps:
         if self._trainer.predicting:
             self._serve_if_done()
         return output
+
+    def idle(self) -> None:
+        """Lend this rank's shards to the others for a step in which it has no batch."""
+        with self._session.step(self._session.agree(self._phase, when=self._when)):
+            pass
 
     def give_weight(self, given: Any) -> None:
         """Take the ``loss_weight`` of the step that has just run."""

@@ -224,3 +224,25 @@ def train_with_label(label):
 def test_a_label_outside_the_vocabulary_is_named_on_every_rank(label):
     for outcome in ranks.launch(2, train_with_label, label):
         assert outcome.error == f"IndexError: Target {label} is out of bounds: LlamaForCausalLM has 96 logits."
+
+
+def read_logits():
+    def fit(read, **hooks):
+        task = type("Reading", (parity.Task,), hooks)
+        with pytest.raises((AttributeError, TypeError, LookupError, ValueError)) as raised:
+            parity.assert_parity(FUSED, task=task, step=lambda model, batch: read(model(**batch)))
+        return "fused_loss=True never builds the logits" in str(raised.value)
+
+    assert fit(lambda output: output.logits.sum())
+    assert fit(lambda output: output.logits / 2)
+    assert fit(lambda output: F.log_softmax(output.logits, -1))
+    assert fit(lambda output: output["logits"])
+    assert fit(
+        lambda output: {"loss": output.loss, "logits": output.logits},
+        on_train_batch_end=lambda self, outputs, *_: outputs["logits"][0],
+    )
+    assert not fit(lambda output: output.hidden_states[-1])
+
+
+def test_a_step_that_reads_the_logits_is_told_which_option_took_them():
+    ranks.run(1, read_logits)

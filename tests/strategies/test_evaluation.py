@@ -1,11 +1,14 @@
 """Validation, test, prediction and generation."""
 
+import re
+
 import pytest
 import torch
+from lightning.pytorch.callbacks import BasePredictionWriter
 from torch.utils.data import DataLoader, default_collate
 from torchmetrics import CatMetric, SumMetric
 
-from tests.support import models, parity, ranks
+from tests.support import lines, models, parity, ranks
 from tests.support.layouts import CP, SP, TP
 
 
@@ -64,6 +67,18 @@ def predict():
 
 def test_prediction_when_the_rows_do_not_divide_by_the_ranks():
     assert ranks.run(2, predict) == [3, 2]
+
+
+def predict_in_order():
+    example = re.search(r"class InOrder.*?(?=```)", (ranks.ROOT / "docs/data.md").read_text(), re.DOTALL)[0]
+    exec(example, names := {"BasePredictionWriter": BasePredictionWriter, "torch": torch})
+    collector, module = names["InOrder"](), lines.module(predict_step=lambda self, batch: self.model(batch))
+    lines.trainer(use_distributed_sampler=True, callbacks=[collector]).predict(module, DataLoader(lines.rows(5), 2))
+    torch.testing.assert_close(torch.stack(collector.rows), lines.line()(lines.rows(5)))
+
+
+def test_the_manuals_callback_gives_the_predictions_in_order():
+    ranks.run(2, predict_in_order)
 
 
 def continuation(model, prompt, tokens):

@@ -19,33 +19,8 @@ class Stream(IterableDataset):
         return iter(self.rows)
 
 
-class Validated(parity.Task):
-    def validation_step(self, batch):
-        self.log("loss", self.model(**batch).loss, sync_dist=True)
-
-
 def errors(function, *args):
     return [outcome.error for outcome in ranks.launch(2, function, *args)]
-
-
-def run_uneven(loop, counts, sized):
-    stream = Stream(counts[int(os.environ["RANK"])])
-    trainer = parity.trainer(accumulate_grad_batches=2)
-    getattr(trainer, loop)(Validated(models.model()), DataLoader(stream.rows if sized else stream))
-
-
-@pytest.mark.parametrize(
-    ("loop", "counts", "sized", "kind"),
-    [
-        ("fit", (4, 3), False, "training"),
-        ("fit", (4, 3), True, "training"),
-        ("fit", (2, 0), False, "training"),
-        ("validate", (2, 1), False, "validation"),
-    ],
-)
-def test_a_rank_that_runs_out_of_batches_first_is_named(loop, counts, sized, kind):
-    for error in errors(run_uneven, loop, counts, sized):
-        assert f"rank 1 ran out of {kind} batches before rank 0" in error
 
 
 def fit_until_max_steps():

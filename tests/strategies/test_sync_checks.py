@@ -32,7 +32,7 @@ def keys_of_an_epoch():
         both = {"a": 1.0 + rank(), "b": 10.0 + rank()}
         self.log_dict(dict(sorted(both.items(), reverse=rank() == 1)), sync_dist=True, batch_size=1 + 2 * rank())
         self.log("least", 5.0 + rank() + batch_idx, sync_dist=True, reduce_fx="min")
-        self.log("own", float(rank()))
+        self.log("unsynced", float(rank()))
         if rank() == 1:
             self.log("sum", 3.0, sync_dist=True, reduce_fx="sum")
             self.log("most", -3.0 - batch_idx, sync_dist=True, reduce_fx="max")
@@ -40,8 +40,8 @@ def keys_of_an_epoch():
             self.log("zero", 7.0, sync_dist=True, rank_zero_only=True)
 
     module = lines.module(validation_step=step, test_step=step)
-    expected = {"maths": 1.5, "code": 100.5, "a": 1.75, "b": 10.75, "least": 5, "own": rank(), "sum": 6, "most": -3}
-    expected |= {} if rank() else {"zero": 7}
+    expected = {"maths": 1.5, "code": 100.5, "a": 1.75, "b": 10.75, "least": 5, "sum": 6, "most": -3}
+    expected |= {"unsynced": 0.5} | ({} if rank() else {"zero": 7})
     assert lines.trainer().test(module, own_rows(), verbose=False) == [expected]
     assert floats(fit(module, validate=True, max_epochs=2, num_sanity_val_steps=1).callback_metrics) == expected
 
@@ -111,8 +111,7 @@ def torchmetrics_objects():
 
     module = lines.module(validation_step=step)
     module.metrics = torch.nn.ModuleDict({"mean": MeanMetric(), "sum": SumMetric(), "rare": CatMetric()})
-    with pytest.raises(RanksOutOfStep, match=r"Only some ranks log .* 'rare' on rank 1"):
-        lines.trainer().validate(module, own_rows(), verbose=False)
+    assert lines.trainer().validate(module, own_rows(1), verbose=False) == [{"mean": 1.5, "sum": 3, "rare": 2}]
 
 
 def one_key_with_two_reductions():
@@ -143,7 +142,7 @@ def plateaus():
         schedule = {"scheduler": ReduceLROnPlateau(optimizer, patience=0, factor=0.5)}
         return [optimizer], [schedule | ({"monitor": "score"} if self.automatic_optimization else {})]
 
-    automatic = lines.module(configure_optimizers=configure, validation_step=log_score)
+    automatic = lines.module(configure_optimizers=configure, on_validation_epoch_end=log_score)
     manual = lines.module(
         configure_optimizers=configure,
         training_step=step_by_hand,
@@ -212,10 +211,12 @@ def callbacks_that_follow_a_metric():
     torch.distributed.broadcast_object_list(folder)
     saver = ModelCheckpoint(folder[0], filename="{score:.0f}", monitor="score")
     callbacks = [saver, EarlyStopping("score", patience=1)]
-    trainer = fit(lines.module(validation_step=log), True, max_epochs=9, callbacks=callbacks, enable_checkpointing=True)
+    trainer = fit(
+        lines.module(on_validation_epoch_end=log), True, max_epochs=9, callbacks=callbacks, enable_checkpointing=True
+    )
     assert (trainer.current_epoch, Path(saver.best_model_path).name) == (4, "score=7.ckpt")
     callbacks = [EarlyStopping("alone", patience=1)]
-    assert fit(lines.module(validation_step=log), True, max_epochs=9, callbacks=callbacks).current_epoch == 3
+    assert fit(lines.module(on_validation_epoch_end=log), True, max_epochs=9, callbacks=callbacks).current_epoch == 3
 
 
 def one_rank_that_stops():

@@ -22,6 +22,7 @@ from typing_extensions import override
 from lightning_safety.callbacks._shared.protocol import step_control
 from lightning_safety.callbacks._shared.recorder import START_UP, Recorder
 from lightning_safety.compat.intercept import intercepted
+from lightning_safety.compat.lightning.fetching import end_of_batch
 from lightning_safety.compat.lightning.namespaces import extends_both
 from lightning_safety.compat.torch.distributed import first_proposal
 from lightning_safety.diagnosis import records
@@ -113,6 +114,7 @@ def recorder_of(trainer: Trainer) -> Recorder:
         recorder = Recorder(folder, trainer.global_rank, trainer.world_size, trainer.strategy.root_device)
         recorder.record.layout, recorder.record.versions = _layout(trainer), _versions()
         recorder.until_the_end.enter_context(intercepted(trainer, "save_checkpoint", partial(_save, recorder, trainer)))
+        recorder.until_the_end.enter_context(intercepted(*end_of_batch(trainer), partial(_stay, recorder)))
         _recorders[trainer] = recorder
     return _recorders[trainer]
 
@@ -124,6 +126,12 @@ def _save(recorder: Recorder, trainer: Trainer, save: Callable[..., None], *args
         recorder.move(SAVING, trainer.global_step)
     save(*args, **kwargs)
     recorder.move(interrupted, trainer.global_step)
+
+
+def _stay(recorder: Recorder, end_batch: Callable[[], None]) -> None:
+    """A rank that has run out of evaluation batches runs no hooks, but it makes progress with the others."""
+    end_batch()
+    recorder.move(recorder.position[0], recorder.record.step)
 
 
 def _reports(trainer: Trainer) -> Path:

@@ -81,6 +81,11 @@ class FitLoop:
         return self._epoch._num_ready_batches_reached()
 
     @property
+    def was_cut_short(self) -> bool:
+        """Whether the epoch has ended in the middle of this rank's stream, because another rank's has ended."""
+        return self.is_out_of_batches and (self.fetched or 0) > self.counters["batches"]
+
+    @property
     def validates_only_to_stop(self) -> bool:
         """Whether the validation after this batch runs only because the Trainer was told to stop."""
         if not self._trainer.should_stop:

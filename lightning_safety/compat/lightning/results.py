@@ -46,6 +46,8 @@ class Results:
             for loop in (training, training.val_loop, trainer.validate_loop, trainer.test_loop):
                 stack.enter_context(intercepted(loop._results, "update_metrics", self._update))
                 stack.enter_context(intercepted(loop._results, "metrics", read))
+                if loop is not training:
+                    stack.enter_context(intercepted(loop._results, "log", self._log_for_all_ranks))
             yield
 
     @property
@@ -73,9 +75,9 @@ class Results:
             results[key] = matching(self._trainer, _ResultMetric)(options, is_tensor).to(strategy.root_device)
         if entry.reduction == METRIC:
             metric = dict(self._trainer.lightning_module.named_modules()).get(options.metric_attribute)
-            if not isinstance(metric, Metric) or _has_lists(metric) or metric._computed is not None:
+            if not isinstance(metric, Metric) or metric._computed is not None:
                 return False
-            results[key].value = metric
+            results[key].value, results[key]._computed = metric, None  # a reset keeps the last run's result
         results[key].has_reset = False
         return True
 
@@ -98,6 +100,12 @@ class Results:
         """Have a torchmetrics object sync itself."""
         self._trainer._results[key].compute()
 
+    def _log_for_all_ranks(self, log: Callable[..., None], *args: Any, **options: Any) -> None:
+        """What an evaluation's batches add up to is the result of all ranks' rows, with or without ``sync_dist``."""
+        if self.on_step and options["on_epoch"] and not options["rank_zero_only"]:
+            options["sync_dist"] = True
+        log(*args, **options)
+
     def _update(self, update: Callable[..., None], key: str, *args: Any) -> None:
         result = self._trainer._results[key]
         if result.is_tensor and _is_for_all_ranks(result):
@@ -119,9 +127,3 @@ def _is_for_all_ranks(result: Any) -> bool:
 
 def _awaits_epoch_sync(result: Any) -> bool:
     return result.meta.on_epoch and result._computed is None and _is_for_all_ranks(result)
-
-
-def _has_lists(metric: Metric) -> bool:
-    """A rank whose list is empty does not know the shape and dtype of what the others send."""
-    parts = (part for part in metric.modules() if isinstance(part, Metric))
-    return any(isinstance(default, list) for part in parts for default in part._defaults.values())

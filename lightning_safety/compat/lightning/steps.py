@@ -5,7 +5,6 @@ from datetime import timedelta
 from typing import Any
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 
 Method = tuple[Any, str]
 
@@ -30,11 +29,6 @@ def steps_left(trainer: Trainer) -> float:
         in_this_epoch = math.ceil((batches - trainer.fit_loop.epoch_loop.batch_progress.current.ready) / window)
         by_epochs = in_this_epoch + (trainer.max_epochs - trainer.current_epoch - 1) * math.ceil(batches / window)
     return max(0, min(by_steps, by_epochs))
-
-
-def step_fetches_its_batches(trainer: Trainer) -> bool:
-    """Whether ``training_step`` takes the loader's iterator, in which case callbacks do not see its batches."""
-    return is_param_in_hook_signature(trainer.lightning_module.training_step, "dataloader_iter", explicit=True)
 
 
 def interruptions(trainer: Trainer) -> list[Method]:

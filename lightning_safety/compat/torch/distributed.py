@@ -1,6 +1,7 @@
 """torch's functional collectives, which the compiler can trace, and what process groups tell without a collective."""
 
 from contextlib import suppress
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -38,6 +39,11 @@ def collectives_begun() -> dict[str, int]:
             # Disjoint groups that were made together may share a name.
             counts[f"{group.group_name}@{min(members)}"] = group._get_sequence_number_for_group()  # type: ignore[attr-defined]
     return counts
+
+
+def default_collectives_begun() -> int:
+    group: Any = distributed_c10d._get_default_group()
+    return sum(group._get_backend(device)._get_sequence_number_for_group() for device in group._device_types)
 
 
 def first_proposal(key: str, proposal: str) -> str:

@@ -23,7 +23,6 @@ def test_steps_are_numbered_and_counted_down_with_a_short_last_window():
     trainer = monitored.trainer("one_device", [position := Position()], max_epochs=2, accumulate_grad_batches=2)
     trainer.fit(Regression(3))
     assert position.steps == [(0, 3), (1, 2), (2, 1), (3, 0)]
-    assert not steps.step_fetches_its_batches(trainer)
 
 
 class Validated(Regression):
