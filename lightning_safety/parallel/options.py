@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Literal
 
 import torch
@@ -34,6 +34,7 @@ class Options:
     reshard_after_forward: bool = True
     fused_loss: bool = False
     compile: bool = False
+    padding_free: bool = False
     wrap: tuple[type[nn.Module] | str, ...] | None = None
     tensor_parallel_plan: Mapping[str, str] = field(default_factory=dict)
     precision: str = "32-true"
@@ -42,7 +43,7 @@ class Options:
         for name in ("tensor_parallel_size", "context_parallel_size", "replicate_size"):
             if type(size := getattr(self, name)) is not int or size < 1:
                 raise ValueError(f"{name} must be a whole number from 1 up, not {size!r}.")
-        for name in ("sequence_parallel", "cpu_offload", "reshard_after_forward", "fused_loss", "compile"):
+        for name in (each.name for each in fields(self) if each.type is bool):
             if not isinstance(switch := getattr(self, name), bool):
                 raise ValueError(f"{name} must be True or False, not {switch!r}.")
         if self.activation_checkpointing not in (False, True, "selective"):

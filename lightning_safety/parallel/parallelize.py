@@ -32,7 +32,8 @@ def parallelize(module: nn.Module, mesh: Mesh, options: Options, original: Origi
     guard_attention()
     place_buffers(module, mesh)
     match_dtypes(module, plan, mesh.device, options)
-    watch_calls(module, runtime.states, cache(lambda line: original or rank_zero_info(f"fsdp2_safe  {line}")))
+    announce = cache(lambda line: original or rank_zero_info(f"fsdp2_safe  {line}"))
+    watch_calls(module, runtime.states, announce, unpadded={each.stack for each in plan.stacks if each.drops_padding})
     for stack in plan.stacks:
         transform_stack(stack, plan.shared | plan.replicated, runtime, mesh, options)
     for model in fused:

@@ -23,7 +23,7 @@ ROWS = 3
 Batch = dict[str, Any]
 
 
-def batches(model: Any, chunks: int, device: torch.device) -> list[Batch]:
+def batches(model: Any, chunks: int, device: torch.device, real_only: bool = False) -> list[Batch]:
     """Rows that are full, padded on the right and padded on the left, and rows of packed documents."""
     accepted = inspect.signature(model.forward).parameters
     if "input_ids" not in accepted:
@@ -36,7 +36,8 @@ def batches(model: Any, chunks: int, device: torch.device) -> list[Batch]:
 
     real = torch.stack([indices >= 0, indices < length - 4, indices >= 2])
     positions = torch.where(indices < cuts, indices, indices - cuts)
-    made: list[tuple[Batch, Tensor]] = [({"attention_mask": real.long()}, real)]
+    follows_real = real & real.roll(1, 1) if real_only else real
+    made: list[tuple[Batch, Tensor]] = [({"attention_mask": real.long()}, follows_real)]
     if "position_ids" in accepted:
         made.append(({"position_ids": positions}, positions > 0))
     for batch, counted in made:
@@ -50,6 +51,7 @@ def batches(model: Any, chunks: int, device: torch.device) -> list[Batch]:
 class Probe:
     """What a model computed. ``steps`` has each module's first result, in the order in which they were ready."""
 
+    real_only: bool = False  # the outputs at the padding do not count
     outputs: dict[str, Tensor] = field(default_factory=dict)
     gradients: dict[str, Tensor] = field(default_factory=dict)
     steps: dict[tuple[int, str], Tensor] = field(default_factory=dict)
@@ -64,6 +66,8 @@ class Probe:
                 output = model(**{name: v.clone() if isinstance(v, Tensor) else v for name, v in batch.items()})
             named = output.items() if isinstance(output, Mapping) else enumerate(output)
             results = {name: value for name, value in named if isinstance(value, Tensor) and value.is_floating_point()}
+            if self.real_only and (mask := batch.get("attention_mask")) is not None:
+                results = {name: _of_real_tokens(value, mask) for name, value in results.items()}
             self.outputs |= {f"{name} of batch {index}": value.detach() for name, value in results.items()}
             first = next(iter(results.values()))
             mix = torch.arange(first.numel(), device=first.device).cos()
@@ -77,6 +81,17 @@ class Probe:
     def _note(self, key: tuple[int, str], _: nn.Module, __: Any, output: Any) -> None:
         if isinstance(hidden := main_output(output or [None] if isinstance(output, tuple) else output), Tensor):
             self.steps.setdefault(key, hidden.detach().clone())
+
+
+def _of_real_tokens(output: Tensor, mask: Tensor) -> Tensor:
+    """A result per row may be that of its first token, so the row that is padded on the left does not count."""
+    return (
+        output[mask.bool()]
+        if output.shape[:2] == mask.shape
+        else output[:-1]
+        if output.shape[:1] == mask.shape[:1]
+        else output
+    )
 
 
 def differences(whole: Probe, split: Probe) -> Iterator[tuple[str, float]]:

@@ -63,8 +63,8 @@ def _compare(
     sequence, styles = SequenceSplit.of(mesh, options), original.styles
     with mesh.hosts.fail_together(_verdict):
         plain, twin = (Twin(model, guide, mesh.device, seed) for _ in range(2))
-        given = batches(plain.model, sequence.size, mesh.device)
-        whole = _run_whole(plain.model, given)
+        given = batches(plain.model, sequence.size, mesh.device, options.padding_free)
+        whole = _run_whole(plain.model, given, options)
     ran = {name for _, name in whole.steps}
     covered = {module for name, module in model.named_modules() if name in ran}
 
@@ -81,7 +81,7 @@ def _compare(
         split = _run_split(twin.model, given, session)
     if difference := min(filter(None, mesh.hosts.gather(next(differences(whole, split), None))), default=None):
         with mesh.hosts.fail_together(_verdict):
-            _check_steady(Twin(model, guide, mesh.device, seed).model, given, whole)
+            _check_steady(Twin(model, guide, mesh.device, seed).model, given, whole, options)
         stray = min(filter(None, mesh.hosts.gather(first_stray(whole, split, sequence, mesh))), default=None)
         what, error = difference if stray is None else (f"the output of {stray[1]}", stray[2])
         raise Inexact(f"{what} is the first to differ from the unsplit twin's, by {error:.1%}")
@@ -89,14 +89,15 @@ def _compare(
     return covered
 
 
-def _run_whole(model: nn.Module, given: list[Batch]) -> Probe:
-    watch_calls(model, states={}, announce=lambda _: None)  # packed documents are kept apart in every layout
+def _run_whole(model: nn.Module, given: list[Batch], options: Options) -> Probe:
+    # Packed documents are kept apart in every layout, and here by the model's own attention under a mask.
+    watch_calls(model, states={}, announce=lambda _: None, builds_masks=True)
     for module in model.modules():  # the model's own recomputation would not keep them so
         take_over_checkpointing(module)
-    whole, streams = Probe(), _random_state(given)
+    whole, streams = Probe(options.padding_free), _random_state(given)
     loss = whole.forward(model, given)
     if _random_state(given) != streams:
-        (again := Probe()).forward(model, given)
+        (again := Probe(options.padding_free)).forward(model, given)
         if any(not torch.allclose(again.outputs[name], value, 1e-4, 1e-5) for name, value in whole.outputs.items()):
             raise ValueError("it draws random numbers other than for dropout")
     if not {leaf for leaf in leaves([loss]) if isinstance(leaf, nn.Parameter)} <= set(model.parameters()):
@@ -108,16 +109,16 @@ def _run_whole(model: nn.Module, given: list[Batch]) -> Probe:
     return whole
 
 
-def _check_steady(model: nn.Module, given: list[Batch], whole: Probe) -> None:
+def _check_steady(model: nn.Module, given: list[Batch], whole: Probe, options: Options) -> None:
     """A difference says nothing about a twin that blows up the last bits of its weights as much."""
     for parameter in filter(torch.is_floating_point, model.parameters()):
         parameter.data *= 1 + torch.randn_like(parameter) * _ROUNDING
-    if any(differences(whole, _run_whole(model, given))):
+    if any(differences(whole, _run_whole(model, given, options))):
         raise ValueError("with random weights, rounding alone changes its results")
 
 
 def _run_split(model: nn.Module, given: list[Batch], session: Session) -> Probe:
-    split = Probe()
+    split = Probe(session.options.padding_free)
     with session.step(session.agree(Phase.SETUP), backward_follows=True):
         loss = split.forward(model, given)
     session.finish_forward()

@@ -28,7 +28,8 @@ def verify(module: nn.Module, mesh: Mesh, options: Options) -> list[str]:
     except Inexact as fault:
         working = [name_layout(other) + note for other, note in _alternatives(options) if _works(module, mesh, other)]
         remedy = f"These are proved exact: {'; '.join(working)}. Or train" if working else "Train"
-        raise ValueError(f"{fault}. {remedy} with data parallelism alone.") from fault.__cause__
+        rest = "with data parallelism alone" + ", and without padding_free" * options.padding_free
+        raise ValueError(f"{fault}. {remedy} {rest}.") from fault.__cause__
     gaps = [line for line in lines if line.startswith(UNPROVED)]
     if gaps and mesh.topology.rank == 0:
         warnings.warn(
@@ -41,7 +42,7 @@ def verify(module: nn.Module, mesh: Mesh, options: Options) -> list[str]:
 
 
 def name_layout(options: Options) -> str:
-    names = ("tensor_parallel_size", "sequence_parallel", "context_parallel_size")
+    names = ("tensor_parallel_size", "sequence_parallel", "context_parallel_size", "padding_free")
     chosen = [f"{name}={value}" for name in names if (value := getattr(options, name)) is not getattr(Options, name)]
     return ", ".join(chosen) or "data parallelism"
 
@@ -49,7 +50,7 @@ def name_layout(options: Options) -> str:
 def _prove_all(module: nn.Module, mesh: Mesh, options: Options) -> Iterator[str]:
     by_model: dict[object, list[StackPlan]] = {}
     for plan in make_plan(module, options).stacks:
-        if plan.is_split or mesh.topology.model_parallel_size == 1:
+        if plan.is_split or plan.drops_padding or not (mesh.topology.model_parallel_size > 1 or options.padding_free):
             by_model.setdefault(plan.stack.model, []).append(plan)
     for plans in by_model.values():
         title = plans[0].stack.title
@@ -66,7 +67,7 @@ def _prove_model(plans: list[StackPlan], mesh: Mesh, options: Options) -> str:
     if (model := plans[0].stack.model) is None:
         raise Unproved("it is not a Hugging Face model")
     styles = {module: style for plan in plans for module, style in plan.styles.items()}
-    covered = prove(model, styles, mesh, options)
+    covered = prove(model, styles, mesh, replace(options, padding_free=any(plan.drops_padding for plan in plans)))
     if idle := [part.name for plan in plans for part in plan.blocks if part.block not in covered]:
         raise Unproved(f"text alone does not reach {idle[0]}; what it does reach is exact")
     unlike = {
@@ -83,6 +84,8 @@ def _alternatives(options: Options) -> list[tuple[Options, str]]:
     plain = replace(options, tensor_parallel_size=1, context_parallel_size=1, sequence_parallel=False)
     others = [replace(plain, tensor_parallel_size=size), replace(plain, context_parallel_size=size)]
     found = [(other, "") for other in others if other != options and size > 1]
+    if options.padding_free and size > 1:
+        found.insert(0, (replace(options, padding_free=False), ""))
     if options.tensor_parallel_plan and options.tensor_parallel_size > 1:
         found.insert(0, (replace(options, tensor_parallel_plan={}), " without your tensor_parallel_plan"))
     return found

@@ -60,6 +60,7 @@ class FSDP2SafeStrategy(LaunchingStrategy):
         loss_weighting: ``"token"`` weights each micro-batch by its labels; ``"batch"`` takes DDP's mean of means.
         fused_loss: Never build the full logits. ``outputs.logits`` is None when ``labels`` is passed.
         compile: ``torch.compile`` each block.
+        padding_free: Drop the padding inside the model. Outputs keep their shape, with zeros at the padding.
         wrap: The classes of the blocks to shard one by one, or their names. By default they are found.
         tensor_parallel_plan: Module patterns and their styles, such as ``"colwise"``, over the model's own plan.
         verify: Prove a split layout on a small twin of the model before the first step.
@@ -84,6 +85,7 @@ class FSDP2SafeStrategy(LaunchingStrategy):
         loss_weighting: Literal["token", "batch"] = "token",
         fused_loss: bool = False,
         compile: bool = False,
+        padding_free: bool = False,
         wrap: type[nn.Module] | str | Iterable[type[nn.Module] | str] | None = None,
         tensor_parallel_plan: Mapping[str, str] | None = None,
         verify: bool = True,
@@ -107,6 +109,7 @@ class FSDP2SafeStrategy(LaunchingStrategy):
             reshard_after_forward=reshard_after_forward,
             fused_loss=fused_loss,
             compile=compile,
+            padding_free=padding_free,
             wrap=None if wrap is None else (wrap,) if isinstance(wrap, type | str) else tuple(wrap),
             tensor_parallel_plan=dict(tensor_parallel_plan or {}),
         )

@@ -13,7 +13,7 @@ from torch.nn.attention.flex_attention import create_block_mask, create_mask
 from transformers import AutoModel, DynamicCache
 
 from lightning_safety.parallel.runtime.cache import watch_calls
-from lightning_safety.parallel.runtime.packing import _narrowed
+from lightning_safety.parallel.runtime.documents.dense import narrowed
 from tests.support import models, parity, ranks
 from tests.support.layouts import CP, RECOMPUTE, SP
 
@@ -93,7 +93,7 @@ def test_a_model_that_cannot_keep_documents_apart_warns_once(family, cause):
 def test_a_block_mask_is_narrowed_like_a_dense_one():
     numbers = (POSITIONS == 0).cumsum(1)
     causal = create_block_mask(lambda row, head, query, key: query >= key, None, None, 14, 14, "cpu")
-    dense = create_mask(_narrowed(causal, numbers, torch.bool, causal=True).mask_mod, 2, 1, 14, 14, "cpu")
+    dense = create_mask(narrowed(causal, numbers, torch.bool, causal=True).mask_mod, 2, 1, 14, 14, "cpu")
     assert torch.equal(
         dense[:, 0], torch.stack([torch.block_diag(*(torch.ones(n, n).tril() for n in r)) for r in ROWS])
     )

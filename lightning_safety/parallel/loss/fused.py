@@ -31,7 +31,7 @@ def language_models(module: nn.Module) -> list[Any]:
 
 def fuse_loss(model: Any, mesh: Mesh, options: Options) -> None:
     signature, running = Signature(model), list[_Fusion | None]()
-    causal = is_causal(model)
+    causal = is_causal(model) and not options.padding_free  # which needs to see the padding
 
     @around(model.get_output_embeddings())
     def head(inner: Forward, *args: Any, **kwargs: Any) -> Any:

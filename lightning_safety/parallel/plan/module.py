@@ -1,7 +1,7 @@
 """The plan for a whole module: what is split how. What cannot be split exactly is refused here."""
 
 from collections.abc import Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -12,6 +12,7 @@ from lightning_safety.compat.transformers.weights import float32_names
 from lightning_safety.parallel.options import Options
 from lightning_safety.parallel.plan.anatomy import is_attention
 from lightning_safety.parallel.plan.block import BlockPlan, plan_block
+from lightning_safety.parallel.plan.masks import text_stacks, why_mask_is_needed
 from lightning_safety.parallel.plan.structure import Stack, find_stacks, shared_parameters
 from lightning_safety.parallel.plan.styles import Styles
 from lightning_safety.parallel.plan.tensor import check_divisible, check_overrides, resolve_styles
@@ -21,6 +22,7 @@ from lightning_safety.parallel.plan.tensor import check_divisible, check_overrid
 class StackPlan:
     stack: Stack
     blocks: tuple[BlockPlan, ...]
+    drops_padding: bool = False
 
     @property
     def splits_sequence(self) -> bool:
@@ -56,6 +58,9 @@ def make_plan(module: nn.Module, options: Options, original: Original | None = N
     stacks = find_stacks(module, options.wrap)
     shared, float32 = shared_parameters(module, stacks), _float32_weights(module, dtype)
     plans = _plan_stacks(stacks, shared, float32, options, given)
+    if options.padding_free:
+        unpadded = _unpadded_stacks(module, stacks)
+        plans = [replace(plan, drops_padding=plan.stack in unpadded) for plan in plans]
     return Plan(tuple(plans), frozenset(shared), replicated_parameters(module, dtype), float32)
 
 
@@ -116,6 +121,29 @@ def _plan_stacks(
             "without context parallelism."
         )
     return plans
+
+
+def _unpadded_stacks(module: nn.Module, stacks: list[Stack]) -> list[Stack]:
+    """A trained model for text must be able to drop its padding. Any other keeps it if it cannot."""
+    found, refusals = [], []
+    for model in find_models(module):
+        text = text_stacks(module, model)
+        own = [stack for stack in stacks if text and stack.blocks == text[0].blocks]
+        problem = why_mask_is_needed(model, text)
+        if not (problem or own):
+            problem = "wrap names other blocks than its layers"
+        elif not problem and own[0].drops_layers:
+            problem = "it skips layers at random (layerdrop)"
+        if problem is None:
+            found += own
+            continue
+        refusals.append(f"padding_free=True cannot join the rows of {type(model).__name__}: {problem}")
+        if text and any(parameter.requires_grad for parameter in model.parameters()):
+            raise ValueError(f"{refusals[-1]}. Train it without padding_free.")
+    if not found:
+        problem = refusals[0] if refusals else "padding_free=True needs a Hugging Face model, and this module has none"
+        raise ValueError(f"{problem}. Train it without padding_free.")
+    return found
 
 
 def _split(

@@ -49,6 +49,8 @@ def describe_stacks(plan: Plan, options: Options) -> list[str]:
             parts += [f"joined for {name}" for name in sorted(whole)]
         if options.tensor_parallel_size * options.context_parallel_size > 1 and not split.is_split:
             parts.append("not split")
+        if options.padding_free:
+            parts.append("padding dropped" if split.drops_padding else "padding kept")
         if options.activation_checkpointing or stack.asks_to_recompute(first):
             parts.append("recomputed selectively" if options.activation_checkpointing == "selective" else "recomputed")
         lines.append(f"{name.rpartition('.')[0] or stack.title}: {', '.join(parts)}")

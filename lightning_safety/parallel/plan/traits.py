@@ -36,6 +36,7 @@ RANDOM_RATES = re.compile("drop|jitter|noise")  # the same, and Mixtral's router
 
 # Names in the code of a forward
 
+ATTENTION_FUNCTION = "attention_interface"  # the variable that holds it: Llama
 LINEAR_CODE = {"weight", "bias", "T", "F", "nn", "functional", "linear", "to", "dtype"}  # Falcon's FalconLinear
 # NeMo's LoRA does not wrap a linear layer, but gives it the adapter as children and a longer forward.
 INLINE_LORA_CODE = {"lora_a", "lora_b", "scale", "dropout", "dropout_position", "getattr", "forward"}

@@ -4,7 +4,7 @@ Recomputation would append to it twice, and a split sequence would fill it with 
 rather than turned off, so that a caller who goes on with it gets an error, and not a forward without a past.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -12,20 +12,27 @@ import torch
 from torch import nn
 
 from lightning_safety.compat.transformers.models import find_models, is_cache
-from lightning_safety.parallel.plan.structure import Stack, find_stacks
-from lightning_safety.parallel.runtime.packing import Packing
+from lightning_safety.parallel.plan.masks import text_stacks
+from lightning_safety.parallel.plan.structure import Stack
+from lightning_safety.parallel.runtime.documents.packing import Packing
 from lightning_safety.parallel.runtime.state import ForwardState
 from lightning_safety.parallel.wrapping import Forward, Signature, around
 
 _WITHHELD = "_withheld_by_lightning_safety"
 
 
-def watch_calls(module: nn.Module, states: Mapping[Stack, ForwardState], announce: Callable[[str], object]) -> None:
+def watch_calls(
+    module: nn.Module,
+    states: Mapping[Stack, ForwardState],
+    announce: Callable[[str], object],
+    unpadded: Collection[Stack] = (),
+    builds_masks: bool = False,
+) -> None:
     """Have the models keep packed documents apart, and tell the stacks when a caller wants the cache."""
-    layers = find_stacks(module)  # the models' own, whichever blocks are sharded
     for model in find_models(module):
-        text = [stack for stack in layers if stack.model is model and "input_ids" in Signature(stack.base).names]
-        packing = Packing(model, text, announce)
+        text = text_stacks(module, model)
+        state = next((states[each] for each in unpadded if each.model is model), None)
+        packing = Packing(model, text, announce, state, builds_masks)
         bases = dict.fromkeys(stack.base for stack in (*text, *states) if stack.model is model)
         for base in bases:
             own = [state for stack, state in states.items() if stack.base is base]

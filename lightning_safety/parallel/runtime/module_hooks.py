@@ -18,6 +18,14 @@ _REMEDY = (
     "Take hidden states from the model's output, with output_hidden_states=True, where they are whole. Or train "
     "without tensor_parallel_size and context_parallel_size."
 )
+_SPLIT = (
+    "is split over ranks, so it may see only this rank's part of the tokens, heads or gradients. A loss or a figure "
+    f"that is built from them is wrong. {_REMEDY}"
+)
+_UNPADDED = (
+    "padding_free=True gives one row of the real tokens, and not the batch's shape. Take hidden states from the "
+    "model's output, with output_hidden_states=True."
+)
 
 
 class SplitViews:
@@ -48,10 +56,7 @@ class SplitViews:
         for name, module, sees_parts in _split_modules(plans) if self._hook is None else ():
             if any(map(_is_the_users, backward_hooks(module) + (forward_hooks(module) if sees_parts else []))):
                 self._hook = f"the hook on {name}"
-                rank_zero_warn(
-                    f"The hook on {name} is in a block that is split over ranks, so it may see only this rank's part "
-                    f"of the tokens, heads or gradients. A loss or a figure that is built from them is wrong. {_REMEDY}"
-                )
+                rank_zero_warn(f"The hook on {name} is in a block that {_SPLIT if plans.is_split else _UNPADDED}")
                 return
 
 
@@ -59,7 +64,7 @@ def _split_modules(plans: StackPlan) -> Iterator[tuple[str, nn.Module, bool]]:
     """The modules in split blocks, and whether their inputs or outputs may be parts."""
     for plan in plans.blocks:
         for path, module in plan.block.named_modules():
-            sees_parts = plan.splits_sequence or "." in path or path in plan.styles
+            sees_parts = plans.drops_padding or plan.splits_sequence or "." in path or path in plan.styles
             yield f"{plan.name}.{path}".rstrip("."), module, sees_parts
 
 

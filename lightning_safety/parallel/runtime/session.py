@@ -24,6 +24,7 @@ from lightning_safety.distributed.sync_check import Message, Phase, RanksOutOfSt
 from lightning_safety.parallel.options import Options
 from lightning_safety.parallel.plan.module import Plan
 from lightning_safety.parallel.plan.structure import has_forward
+from lightning_safety.parallel.runtime.documents.layout import PaddingReads
 from lightning_safety.parallel.runtime.gradients import Usage, hooks_called, is_hooked
 from lightning_safety.parallel.runtime.lockstep import Lockstep, Tie
 from lightning_safety.parallel.runtime.module_hooks import SplitViews
@@ -53,6 +54,7 @@ class Runtime:
         self.lockstep = Lockstep(list(self.states), mesh)
         self.split_views = SplitViews(mesh, options)
         self.audit = WriteAudit()
+        self.padding_reads = PaddingReads()
 
 
 class Session:
@@ -75,6 +77,7 @@ class Session:
         self._usage = Usage(self._units, mesh)
         self.phase = StepPhase.SHARDED
         self.parameters: list[nn.Parameter] = []  # as the optimizer has them
+        self._padding_reads = runtime.padding_reads
         self._in_step = False
         self._reached: list[nn.Module] | None = None  # by the side backward that is under way
         self._differentiated_twice: list[Any] = []
@@ -160,6 +163,8 @@ class Session:
             finally:
                 self.phase = StepPhase.SHARDED
         self._reshard(self._differentiated_twice)
+        if self.options.padding_free:
+            self._padding_reads.check(self.mesh.hosts)
 
     @contextmanager
     def side_backward(self, retain_graph: bool, create_graph: bool) -> Iterator[list[nn.Module]]:

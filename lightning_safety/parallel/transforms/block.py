@@ -21,6 +21,7 @@ from lightning_safety.parallel.transforms.recompute import recompute, take_over_
 from lightning_safety.parallel.transforms.sequence import SequenceSplit, join_model_outputs, split_sequence
 from lightning_safety.parallel.transforms.tensor import connect_projections, split_weights
 from lightning_safety.parallel.transforms.ulysses import split_attention
+from lightning_safety.parallel.transforms.unpad import drop_padding, restore_model_outputs
 from lightning_safety.parallel.wrapping import wrap
 
 log = logging.getLogger(__name__)
@@ -53,13 +54,16 @@ def transform_stack(
         # Around the block, from the outside in: pre-hooks, which take keyword arguments, and wrappers of the forward.
         before = {
             "lockstep": lockstep.is_needed and lockstep.before_block,
-            "hook warning": is_first and plans.is_split and partial(runtime.split_views.look, plans),
+            "hook warning": is_first
+            and (plans.is_split or plans.drops_padding)
+            and partial(runtime.split_views.look, plans),
             "gather for inference": gather_for_inference,
         }
         # Here FSDP's hooks gather the weights, and afterwards free them. The user's hooks on the block come next.
         around = {
             "cast": plan.input_dtype and cast_input(block, plan.input_dtype),
             "write audit": partial(runtime.audit.around_block, plan),
+            "drop padding": plans.drops_padding and drop_padding(plan, state, runtime.padding_reads, is_first, is_last),
             "split sequence": plan.splits_sequence and split_sequence(plan, state, sequence, is_first, is_last),
             "graph break fallback": compiler and compiler.fall_back(block),
             "recompute": recompute(block, stack, state, options),
@@ -79,6 +83,8 @@ def transform_stack(
             block.register_forward_hook(lockstep.after_block)
     if plans.splits_sequence:
         join_model_outputs(stack, state, sequence)
+    if plans.drops_padding:
+        restore_model_outputs(stack, state, runtime.padding_reads, options.fused_loss)
 
 
 def _applying(entries: dict[str, Any]) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts, noop_context_fn
 
+from lightning_safety.compat.torch import varlen
 from lightning_safety.compat.torch.autograd import ATTENTION_OPERATORS
 from lightning_safety.compat.transformers.models import take_over_checkpointing
 from lightning_safety.parallel.options import Options
@@ -21,7 +22,7 @@ from lightning_safety.parallel.wrapping import Forward, Signature, Wrapper, arou
 
 def keep_attention() -> Any:
     """Only attention's results are kept. Those of matrix products are not safe to: fused kernels edit them in place."""
-    return create_selective_checkpoint_contexts(list(ATTENTION_OPERATORS))
+    return create_selective_checkpoint_contexts([*ATTENTION_OPERATORS, varlen.OPERATOR])
 
 
 def take_over_from_model(stack: Stack) -> None:

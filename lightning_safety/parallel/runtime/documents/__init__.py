@@ -1,0 +1,1 @@
+"""Rows that hold several documents, or padding: finding the documents, and attending within each."""
