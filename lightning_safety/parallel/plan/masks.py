@@ -64,6 +64,9 @@ def _user_of(module: nn.Module, mask: str) -> nn.Module | None:
     uses -= {
         node.left for node in nodes if isinstance(node, ast.Compare) and isinstance(node.ops[0], ast.Is | ast.IsNot)
     }
+    for choice in (node for node in nodes if isinstance(node, ast.Assign) and isinstance(node.value, ast.IfExp)):
+        if ast.unparse(choice.targets[0]) == mask:  # between this mask and that of cross-attention, as in BERT
+            uses -= {choice.value.body, choice.value.orelse}  # type: ignore[attr-defined]
     for call in (node for node in nodes if isinstance(node, ast.Call)):
         passed = {
             place: value
