@@ -40,8 +40,10 @@ def batches(model: Any, chunks: int, device: torch.device, real_only: bool = Fal
     made: list[tuple[Batch, Tensor]] = [({"attention_mask": real.long()}, follows_real)]
     if "position_ids" in accepted:
         made.append(({"position_ids": positions}, positions > 0))
+    padding = setting(config, "pad_token_id") if real_only else None  # a classifier finds a row's end by it
     for batch, counted in made:
-        batch["input_ids"] = tokens
+        is_padded = padding is not None and "attention_mask" in batch
+        batch["input_ids"] = tokens.masked_fill(~real, padding) if is_padded else tokens
         if "labels" in accepted and model.can_generate():
             batch["labels"] = tokens.masked_fill(~counted, IGNORE_INDEX)
     return [batch for batch, _ in made]

@@ -47,7 +47,8 @@ def preempt():
 def fit_until_stopped(folder, cause):
     rank = int(os.environ["RANK"])
     module = planted.Planted(preempt, "step" if cause == "preempted" else None, at=1)
-    rows = 3 if cause == "collective_mismatch" and rank == 1 else 24
+    if cause == "collective_mismatch" and rank == 1:
+        module.on_before_batch_transfer = lambda batch, _: None if module.global_step == 3 else batch
     if cause == "non_finite":
         module.training_step = lambda *args: planted.Planted.training_step(module, *args) * (math.nan if rank else 1)
     if cause == "host_oom":
@@ -56,7 +57,7 @@ def fit_until_stopped(folder, cause):
     callbacks = safety_callbacks(GradientHealthMonitor(max_consecutive_skips=2), MemoryMonitor(stop_before_limit=True))
     options = {"use_distributed_sampler": False, "max_epochs": 1, "log_every_n_steps": 1}
     trainer = ranks.trainer(strategy="fsdp2_safe", default_root_dir=folder, callbacks=callbacks, **options)
-    trainer.fit(module, DataLoader(Subset(module, range(rows))))
+    trainer.fit(module, DataLoader(Subset(module, range(24))))
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,9 @@
 
 from tests.gpu.runner import Check, pytest
 
+SPEED = ["benchmarks/speed.py", "--rounds=2", "--steps=8"]
+BEST = ["hand-compiled-flat", "ours"]
+
 CHECKS = [
     Check("example", 180, pytest("gpu/example.py")),
     Check(
@@ -24,6 +27,14 @@ CHECKS = [
             "parallel/test_loss.py::test_a_rank_without_labels[dp]",
         ),
     ),
+    Check(
+        "padding_free",
+        150,
+        pytest(
+            "parallel/test_padding_free.py::test_the_kernel_is_attention_within_each_document",
+            "parallel/test_padding_free.py::test_half_precision_on_the_kernel",
+        ),
+    ),
     Check("compile", 200, pytest("gpu/compiler.py")),
     Check("liger", 200, pytest("parallel/test_liger.py"), needs=("liger_kernel",)),
     Check(
@@ -41,5 +52,7 @@ CHECKS = [
             "checkpoint/test_save.py::test_a_background_save_holds_the_step_at_which_it_began_and_reuses_its_buffer"
         ),
     ),
-    Check("speed", 220, ["benchmarks/speed.py", "--rounds=2", "--steps=8"], small=["--tiny"], alone=True),
+    Check("speed", 220, SPEED, small=["--tiny"], alone=True),
+    Check("padded", 200, [*SPEED, "--workload=padded", *BEST], small=["--tiny"], alone=True),
+    Check("packed", 200, [*SPEED, "--workload=packed", *BEST], small=["--tiny"], alone=True),
 ]

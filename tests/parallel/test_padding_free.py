@@ -13,6 +13,7 @@ from transformers import AutoModelForMaskedLM, AutoModelForSequenceClassificatio
 from lightning_safety.compat.torch import varlen
 from lightning_safety.compat.transformers.masks import can_defer_masks
 from lightning_safety.parallel.runtime.cache import watch_calls
+from tests.parallel.test_compile import record_graphs
 from tests.support import lines, models, parity, ranks
 from tests.support.layouts import CP, RECOMPUTE, SP, TP
 
@@ -134,7 +135,6 @@ MORE_CASES = {
     ),
     "gpt2": ({}, {"build": partial(models.model, "gpt2"), "rows": models.rows(8, kind="left")}),
     "lora": (TP | RECOMPUTE | {"fused_loss": True}, {"build": with_lora}),
-    "bf16": (CP, {"precision": "bf16-mixed", "tolerance": 0.1}),
     "encoder": ({}, {"build": partial(models.model, "bert", auto=AutoModelForMaskedLM)}),
     "encoder with windows": (
         TP,
@@ -144,7 +144,6 @@ MORE_CASES = {
         TP,
         {"build": partial(models.model, "llama", auto=AutoModelForSequenceClassification), "step": classify},
     ),
-    "compiled": (CP | RECOMPUTE | {"compile": True}, {"rows": models.rows(8)}),
 }
 
 
@@ -162,6 +161,28 @@ def train(names):
 )
 def test_the_update_is_that_of_the_padded_batch(names):
     ranks.run(2, train, names)
+
+
+def half_precision():
+    """Only half precision reaches a GPU's kernel."""
+    settings = {"precision": "bf16-mixed", "tolerance": 0.1}
+    parity.assert_parity(FREE | CP | RECOMPUTE, build=partial(models.model, "mistral"), **settings)
+    parity.assert_parity(rows=models.rows(8, kind="packed"), **settings)
+
+
+def test_half_precision_on_the_kernel():
+    ranks.run(2, half_precision)
+
+
+def count_graphs():
+    graphs = record_graphs()
+    with lines.warned_of("one graph") as broken:
+        parity.assert_parity(FREE | RECOMPUTE | {"compile": True}, rows=models.rows(24, 30), micro_batch=3)
+    return len(graphs), broken
+
+
+def test_new_batches_of_documents_stop_compiling():
+    assert ranks.run(1, count_graphs) == [(2, [])]
 
 
 def look_at_outputs():

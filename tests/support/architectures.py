@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import os
 import re
 
 import lightning as L
@@ -24,6 +25,8 @@ LAYOUTS = {
     "tp + sp": {"tensor_parallel_size": 2, "sequence_parallel": True},
     "cp": {"context_parallel_size": 2},
 }
+OPTIONS = LAYOUTS | {"padding_free": {"padding_free": True}}
+DATA_PARALLEL = ("dp", "padding_free")
 LENGTH, TOLERANCE = 15, 1e-3
 RATE = 100.0  # for a single step, whose smallest changes must not be lost in rounding the weights
 
@@ -119,7 +122,9 @@ def summed_loss(model, rows):
 def plain_update(model):
     """Each weight's change in one SGD step on the mean loss over all labels. The model stays as it was."""
     model = copy.deepcopy(model)
-    watch_calls(model, {}, lambda _: None)  # keeps packed documents apart, which test_packing.py checks by itself
+    watch_calls(
+        model, {}, lambda _: None, builds_masks=True
+    )  # keeps packed documents apart, which test_packing.py checks by itself
     losses, counts = zip(*(summed_loss(model, rows) for rows in batches(model)), strict=True)
     (sum(losses) / sum(counts)).backward()
     return {name: torch.zeros_like(p) if p.grad is None else -RATE * p.grad for name, p in model.named_parameters()}
@@ -158,8 +163,11 @@ def trial(family, layout, auto=transformers.AutoModelForCausalLM, **options):
     except Exception as error:
         return "no toy", _line(error)
     before, module = {name: p.detach().clone() for name, p in model.named_parameters()}, Module(model)
-    strategy = FSDP2SafeStrategy(**LAYOUTS[layout], **options, timeout=60)
-    settings = {"precision": "64-true" if in_double else "32-true", "accumulate_grad_batches": 1 + (layout != "dp")}
+    strategy = FSDP2SafeStrategy(**OPTIONS[layout], **options, timeout=60)
+    settings = {
+        "precision": "64-true" if in_double else "32-true",
+        "accumulate_grad_batches": 1 + (layout not in DATA_PARALLEL),
+    }
     trainer = ranks.trainer(strategy=strategy, max_steps=1, **settings)
     try:
         trainer.fit(module, torch.utils.data.DataLoader([0, 1], batch_size=None))
@@ -181,9 +189,10 @@ def _check_split(module, layout):
     held = sum(weight.to_local().numel() for weight in weights) / sum(weight.numel() for weight in module.parameters())
     by_width = [w for w in weights if "tensor" in w.device_mesh.mesh_dim_names and w.placements[-1].is_shard()]
     if (
-        (layout == "dp" and held > 0.6)
+        (layout in DATA_PARALLEL and held > 0.6)
         or (layout == "tp + sp" and not by_width)
-        or (layout != "dp" and module.share > 0.6)
+        or (layout not in DATA_PARALLEL and module.share > 0.6)
+        or (layout == "padding_free" and os.environ["RANK"] == "0" and module.share == 1)
     ):
         return "unsplit", f"a rank holds {held:.0%} of the weights and {module.share:.0%} of the tokens"
     return "exact" if held < 0.9 else "barely split", f"{held:.0%}"

@@ -31,7 +31,7 @@ class Padding:
             return tensor.index_select(0, self.real % self.length)
         if tensor.shape[dim - 1] == 1:
             return tensor.index_select(dim, self.real % self.length)
-        return tensor.flatten(dim - 1, dim).index_select(dim - 1, self.real).unsqueeze(dim - 1)
+        return tensor.flatten(dim - 1, dim).unsqueeze(dim - 1).index_select(dim, self.real)
 
     def restore(self, row: Tensor, reads: "PaddingReads") -> Tensor:
         return _Restore.apply(row, self, reads)
