@@ -93,7 +93,7 @@ def main():
     parser = ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("results", type=Path)
     parser.add_argument("families", nargs="*", default=FAMILIES)
-    parser.add_argument("--layouts", nargs="+", default=list(LAYOUTS), choices=OPTIONS
+    parser.add_argument("--layouts", nargs="+", default=list(LAYOUTS), choices=OPTIONS)
     parser.add_argument("--again", nargs="+", default=[], metavar="VERDICT", help="repeat the cases that ended so")
     parser.add_argument("--jobs", type=int, default=1, help="pairs of ranks that work at once")
     parser.add_argument("--table", type=Path, help="the page whose tables to rewrite")
