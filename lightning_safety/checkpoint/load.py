@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor, Replicate
 from lightning_safety.checkpoint.contents import LIKE, TENSOR, WEIGHTS, Location, is_stand_in, rank_file, replace_leaves
 from lightning_safety.checkpoint.hyperparameters import DISPENSABLE
 from lightning_safety.checkpoint.storage.manifest import DamagedCheckpointError, Manifest
+from lightning_safety.checkpoint.storage.paths import AnyPath
 from lightning_safety.checkpoint.storage.pickles import DataUnpickler, ForeignTypeError, load
 from lightning_safety.checkpoint.storage.shards import Shards, fill
 from lightning_safety.compat.torch.dtensor import local
@@ -23,7 +24,7 @@ log = logging.getLogger(__name__)
 
 
 def read_checkpoint(
-    path: Path,
+    path: AnyPath,
     weights: Mapping[str, Any],
     hosts: HostGroup,
     topology: Topology,
@@ -70,12 +71,13 @@ def _with_room(entries: dict[str, Any], shards: Shards, weights: Mapping[str, An
     return replace_leaves(entries, make_room), targets
 
 
-def read_single_file(path: Path, hosts: HostGroup) -> dict[str, Any]:
-    """A checkpoint that another strategy wrote. The file is mapped, so each rank reads only the parts that it takes."""
-    with hosts.fail_together():
-        if not zipfile.is_zipfile(path):
+def read_single_file(path: AnyPath, hosts: HostGroup) -> dict[str, Any]:
+    """A checkpoint that another strategy wrote. On a disk it is mapped, so each rank reads only what it takes."""
+    with hosts.fail_together(), path.open("rb") as stream:
+        if not zipfile.is_zipfile(stream):
             raise DamagedCheckpointError.at(path, "it is cut short, or is no file of torch.save")
-        if WEIGHTS not in (checkpoint := dict(load(path))):
+        stream.seek(0)
+        if WEIGHTS not in (checkpoint := dict(load(path if isinstance(path, Path) else stream))):
             raise ValueError(f"{path} is not a Lightning checkpoint: it has no {WEIGHTS!r}.")
     return checkpoint
 
@@ -96,7 +98,7 @@ def set_weights(module: torch.nn.Module, state: Mapping[str, Any], strict: bool)
     torch.nn.Module.load_state_dict(module, state, strict=False)
 
 
-def require_same_model(path: Path | str, stored: Mapping[str, Any], live: Mapping[str, Any], strict: bool) -> None:
+def require_same_model(path: AnyPath | str, stored: Mapping[str, Any], live: Mapping[str, Any], strict: bool) -> None:
     findings = []
     if reshaped := [
         f"{name} is {tuple(stored[name].shape)} there and {tuple(weight.shape)} here"
@@ -128,16 +130,15 @@ def _predecessor(manifest: Manifest, topology: Topology) -> int:
     return topology.data_rank * manifest.peers % manifest.ranks
 
 
-def read_entries(file: Path, is_wanted: Callable[[str], bool]) -> dict[str, Any]:
-    with file.open("rb") as stream:
-        pickled = DataUnpickler(stream).load()
+def read_entries(file: AnyPath, is_wanted: Callable[[str], bool]) -> dict[str, Any]:
+    pickled = DataUnpickler(io.BytesIO(file.read_bytes())).load()
     entries = {}
     for name in filter(is_wanted, pickled):
         try:
             entries[name] = load(io.BytesIO(pickled[name]))
         except ForeignTypeError as error:
             if name not in DISPENSABLE:
-                raise ValueError(f"Cannot read {name!r} from {file.parents[1]}. {error}") from None
+                raise ValueError(f"Cannot read {name!r} from {file.parent.parent}. {error}") from None
             log.debug(f"{name!r} is left out. {error}")
     return entries
 

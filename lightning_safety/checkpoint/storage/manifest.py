@@ -4,9 +4,9 @@ import json
 import zlib
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
-from pathlib import Path
 
 from lightning_safety.checkpoint.contents import rank_file
+from lightning_safety.checkpoint.storage.paths import AnyPath, size_of
 
 MANIFEST = "checkpoint.json"
 DATA_PREFIX = "data-"
@@ -18,7 +18,7 @@ class DamagedCheckpointError(ValueError):
     """A checkpoint's files are not as they were written."""
 
     @classmethod
-    def at(cls, path: Path, finding: str) -> "DamagedCheckpointError":
+    def at(cls, path: AnyPath, finding: str) -> "DamagedCheckpointError":
         return cls(f"The checkpoint {path} is damaged: {finding}. Restore it from a copy, or use an earlier one.")
 
 
@@ -39,7 +39,7 @@ class Manifest:
         return json.dumps(asdict(self), indent=1)
 
     @classmethod
-    def of(cls, path: Path) -> "Manifest":
+    def of(cls, path: AnyPath) -> "Manifest":
         if not path.exists():
             raise FileNotFoundError(f"There is no checkpoint at {path}.")
         if not (path / MANIFEST).is_file():
@@ -57,32 +57,32 @@ class Manifest:
             f"version {FORMAT_VERSION}. Upgrade lightning-safety."
         )
 
-    def _checked(self, path: Path) -> "Manifest":
+    def _checked(self, path: AnyPath) -> "Manifest":
         """No checksum covers this file, and whatever it fails to list would be read unverified."""
         kinds = {"data": str, "saved_at": int | float, "resumable": bool, "files": dict}
         if odd := [name for name, value in vars(self).items() if not isinstance(value, kinds.get(name, int))]:
             raise TypeError(f"{odd[0]} is of the wrong type")
         if not 0 < self.peers <= self.ranks:
             raise ValueError(f"it counts {self.ranks} ranks, in model-parallel groups of {self.peers}")
-        present = [file.name for kind in ("distcp", "pkl", "json") for file in (path / self.data).glob(f"*.{kind}")]
+        present = [file.name for file in (path / self.data).glob("*") if file.suffix in (".distcp", ".pkl", ".json")]
         for name in [".metadata", rank_file(self.ranks - 1), *sorted(present), *self.files]:
             if not isinstance(entry := self.files.get(name), dict) or entry.keys() != {"bytes", "crc32"}:
                 raise ValueError(f"it lacks the size and checksum of {name}")
         return self
 
-    def verify(self, path: Path, names: Iterable[str]) -> None:
+    def verify(self, path: AnyPath, names: Iterable[str]) -> None:
         """Raise unless each of the named files has the size and the checksum that it was written with."""
         for name in names:
             file, written = path / self.data / name, self.files[name]
             if not file.is_file():
                 raise DamagedCheckpointError.at(path, f"{self.data}/{name} is missing")
-            if (size := file.stat().st_size) != written["bytes"]:
+            if (size := size_of(file)) != written["bytes"]:
                 raise DamagedCheckpointError.at(path, f"{self.data}/{name} has {size} bytes, not {written['bytes']}")
             if fingerprint(file) != written:
                 raise DamagedCheckpointError.at(path, f"{self.data}/{name} does not match its checksum")
 
 
-def fingerprint(file: Path) -> dict[str, int]:
+def fingerprint(file: AnyPath) -> dict[str, int]:
     checksum = 0
     with file.open("rb") as stream:
         while block := stream.read(2**20):

@@ -1,16 +1,18 @@
 """Sharded tensors to files and back, through ``torch.distributed.checkpoint``."""
 
+import io
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.metadata import MetadataIndex
 
+from lightning_safety.checkpoint.storage.paths import AnyPath, read_range
 from lightning_safety.checkpoint.storage.pickles import DataUnpickler
-from lightning_safety.compat.torch.checkpoint import file_of, local_region, part_of_plan
+from lightning_safety.compat.torch.checkpoint import file_of, local_region, part_of_plan, place_of
 from lightning_safety.compat.torch.dtensor import local
 from lightning_safety.distributed.host_group import HostGroup
 
@@ -76,11 +78,9 @@ def _bytes(item: Any) -> int:
 class Shards:
     """The tensors in a folder, to be read into any layout. Each rank reads for itself."""
 
-    def __init__(self, folder: Path) -> None:
-        with (folder / INDEX).open("rb") as stream:
-            self._index = DataUnpickler(stream).load()
-        self._reader = dcp.FileSystemReader(folder)
-        self._reader.set_up_storage_reader(self._index, False)
+    def __init__(self, folder: AnyPath) -> None:
+        self._folder = folder
+        self._index = DataUnpickler(io.BytesIO((folder / INDEX).read_bytes())).load()
 
     def __contains__(self, key: str) -> bool:
         return key in self._index.state_dict_metadata
@@ -93,10 +93,17 @@ class Shards:
     def read_into(self, tensors: Mapping[str, torch.Tensor]) -> None:
         planner = dcp.DefaultLoadPlanner(flatten_state_dict=False)
         planner.set_up_planner(dict(tensors), self._index)
-        plan = planner.create_local_plan()
         # Each stored piece is read whole, then copied. So one at a time, the largest while memory is still free.
-        for item in sorted(plan.items, key=lambda item: -math.prod(item.lengths)):
-            self._reader.read_data(replace(plan, items=[item]), planner).wait()
+        for item in sorted(planner.create_local_plan().items, key=lambda item: -math.prod(item.lengths)):
+            piece = torch.load(self.stored_bytes(item.storage_index), map_location="cpu", weights_only=True)
+            region = tuple(slice(at, at + size) for at, size in zip(item.storage_offsets, item.lengths, strict=True))
+            planner.resolve_tensor(item).detach().copy_(piece[region])
+            del piece
+
+    def stored_bytes(self, piece: MetadataIndex) -> io.BytesIO:
+        """What ``torch.save`` wrote for one piece."""
+        name, start, length = place_of(self._index, piece)
+        return io.BytesIO(read_range(self._folder / name, start, length))
 
     def read(self, key: str) -> torch.Tensor:
         whole = torch.empty_like(self.meta_tensor(key), device="cpu")

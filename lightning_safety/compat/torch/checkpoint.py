@@ -8,6 +8,7 @@ from typing import Any, BinaryIO
 
 import torch
 from torch.distributed.checkpoint import SavePlan
+from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
 from torch.distributed.tensor import DTensor
 
 as_plain_tensors = torch._C.DisableTorchFunctionSubclass
@@ -52,6 +53,12 @@ def part_of_plan(plan: SavePlan, items: list[Any], number: int) -> SavePlan:
 def file_of(result: Any) -> str:
     """The name of the file that a ``WriteResult`` of ``FileSystemWriter`` went to."""
     return result.storage_data.relative_path
+
+
+def place_of(index: Metadata, piece: MetadataIndex) -> tuple[str, int, int]:
+    """The name of the file that holds a piece, and its offset and length there."""
+    place = index.storage_data[piece]
+    return place.relative_path, place.offset, place.length
 
 
 def local_region(tensor: torch.Tensor) -> tuple[slice, ...]:
