@@ -6,51 +6,57 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 
 from lightning_safety.checkpoint.contents import Contents
 from lightning_safety.checkpoint.storage import folder
-from lightning_safety.checkpoint.storage.manifest import Manifest, fingerprint
+from lightning_safety.checkpoint.storage.drafts import Draft, is_unfinished, sweep
+from lightning_safety.checkpoint.storage.manifest import Manifest
+from lightning_safety.checkpoint.storage.paths import AnyPath, Url
 from lightning_safety.checkpoint.storage.shards import write_shards
+from lightning_safety.checkpoint.storage.streams import write_file
 from lightning_safety.compat.torch.dtensor import local
 from lightning_safety.distributed.host_group import HostGroup
 
 log = logging.getLogger(__name__)
 
 
-def write_checkpoint(path: Path, contents: Contents, hosts: HostGroup) -> None:
-    """All ranks write into a draft, which rank 0 publishes once every byte is on the disk."""
+def write_checkpoint(path: AnyPath, contents: Contents, hosts: HostGroup) -> None:
+    """All ranks write the data of a draft, which rank 0 publishes once every byte is stored."""
     with _explained(path), ExitStack() as cleanup:
         with hosts.fail_together():
             if hosts.rank == 0:
-                folder.sweep(path.parent)
-                draft = cleanup.enter_context(closing(folder.Draft(path)))
-                draft.data.mkdir(parents=True)
-        data = hosts.first(lambda: draft.data)
+                sweep(path.parent)
+                draft = cleanup.enter_context(closing(Draft(path)))
+                draft.make_room()
+        marker, data = hosts.first(lambda: (draft.folder, draft.data))
         with hosts.fail_together():
-            folder.require_visible(data)
-            for name, content in contents.files.items():
-                folder.write_file(data / name, content)
-        mine = write_shards(data, contents.tensors, hosts) | contents.files.keys()
-        fingerprints = hosts.each(lambda: {name: fingerprint(data / name) for name in mine})
+            folder.require_visible(marker)
+            data.mkdir(parents=True, exist_ok=True)  # in a mounted bucket, an empty folder is known to one node alone
+            mine = {name: write_file(data / name, content) for name, content in contents.files.items()}
+        fingerprints = hosts.gather(mine | write_shards(data, contents.tensors, hosts))
         with hosts.fail_together():
             if hosts.rank == 0:
                 files = {name: entry for of_rank in fingerprints for name, entry in sorted(of_rank.items())}
                 layout = hosts.size, contents.model_parallel_size
-                draft.publish(Manifest(data.name, time.time(), contents.step, contents.resumable, *layout, files))
+                manifest = Manifest(data.name, time.time(), contents.step, contents.resumable, *layout, files)
+                draft.publish(manifest.to_json(), files)
                 cleanup.close()
 
 
 @contextmanager
-def _explained(path: Path) -> Iterator[None]:
+def _explained(path: AnyPath) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        needs = (
+            "All nodes must be able to reach the store and to write there"
+            if isinstance(path, Url)
+            else "The folder must be writable, be shared by all nodes, and have room for one more checkpoint"
+        )
         raise type(error)(
-            f"Could not save the checkpoint {path}: {error}. Earlier checkpoints are intact. The folder must be "
-            "writable, be shared by all nodes, and have room for one more checkpoint than is kept."
+            f"Could not save the checkpoint {path}: {error}. Earlier checkpoints are intact. {needs}."
         ) from error
 
 
@@ -67,10 +73,10 @@ class Saver:
         self._last_queued: Future | None = None
         self._buffer: dict[str, torch.Tensor] = {}
         self._buffered_step: int | None = None
-        self._to_remove: list[Path] = []
-        self.under_way: set[Path] = set()
+        self._to_remove: list[AnyPath] = []
+        self.under_way: set[AnyPath] = set()
 
-    def save(self, path: Path, contents: Contents, background: bool) -> None:
+    def save(self, path: AnyPath, contents: Contents, background: bool) -> None:
         if not background:
             self.wait()
             write_checkpoint(path, contents, self._hosts)
@@ -86,7 +92,12 @@ class Saver:
         self.under_way.add(path)
         self._queue(lambda hosts: write_checkpoint(path, buffered, hosts))
 
-    def link(self, path: Path, to: Path) -> None:
+    def has(self, path: AnyPath) -> bool:
+        """Whether the name is in use. What a kill has left of a first save does not hold on to it."""
+        with _explained(path):
+            return path in self.under_way or self._hosts.first(lambda: path.exists() and not is_unfinished(path))
+
+    def link(self, path: AnyPath, to: AnyPath) -> None:
         def move_link(hosts: HostGroup) -> None:
             with _explained(path):
                 hosts.first(lambda: folder.link(path, to))
@@ -94,7 +105,7 @@ class Saver:
 
         self._run_in_order(move_link)
 
-    def remove(self, path: Path) -> None:
+    def remove(self, path: AnyPath) -> None:
         """Not a collective call, as Lightning's is not: rank 0 alone acts."""
 
         def remove_unless_linked(_: HostGroup) -> None:
@@ -139,12 +150,14 @@ class Saver:
 
     def _remove_unlinked(self) -> None:
         """ModelCheckpoint removes a checkpoint before it moves the "last" link on. That one waits for the link."""
-        for path in [path for path in self._to_remove if not folder.is_linked(path)]:
-            self._to_remove.remove(path)
+        for path in list(self._to_remove):
             try:
+                if folder.is_linked(path):
+                    continue
                 folder.remove(path)
             except OSError as error:
                 log.warning(f"Could not remove the old checkpoint {path}: {error}")
+            self._to_remove.remove(path)
 
     def _fill_buffer(self, tensors: Mapping[str, torch.Tensor]) -> None:
         for key, tensor in tensors.items():

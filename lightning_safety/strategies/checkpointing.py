@@ -3,10 +3,9 @@
 import json
 import logging
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -25,21 +24,16 @@ from lightning_safety.checkpoint.hyperparameters import without_unsavable
 from lightning_safety.checkpoint.load import read_checkpoint, read_single_file, some
 from lightning_safety.checkpoint.optimizer import set_optimizer_state
 from lightning_safety.checkpoint.save import Saver
-from lightning_safety.checkpoint.storage import folder
-from lightning_safety.checkpoint.storage.latest import newest, require_same_checkpoint
-from lightning_safety.checkpoint.storage.trial import try_folder
+from lightning_safety.checkpoint.storage.drafts import is_unfinished, sweep
+from lightning_safety.checkpoint.storage.latest import finished_requeue, newest, require_same_checkpoint
+from lightning_safety.checkpoint.storage.paths import AnyPath, is_inside, is_taken, locate
 from lightning_safety.checkpoint.stray_pickles import warn_when_pickled
-from lightning_safety.compat.lightning.checkpoints import (
-    before_restore,
-    carry_on_from,
-    is_for_requeue,
-    model_checkpoints,
-    supersedes,
-)
+from lightning_safety.compat.lightning.checkpoints import before_restore, is_for_requeue, supersedes
 from lightning_safety.compat.lightning.namespaces import either, matching
 from lightning_safety.distributed.host_group import checkpoint_hosts
 from lightning_safety.distributed.topology import Topology
 from lightning_safety.strategies.resume import Position, ResumeState
+from lightning_safety.strategies.retention import carry_on_from, try_folders
 
 log = logging.getLogger(__name__)
 
@@ -58,8 +52,9 @@ class Checkpoints:
         self.saver: Saver | None = None
         self._is_training = self._has_named_unsavable = False
         self._resume_state: ResumeState | None = None
-        self._found_as_last: Path | None = None
-        self._loaded_from: Path | None = None
+        self._found_as_last: AnyPath | None = None
+        self._search_failure: OSError | None = None
+        self._loaded_from: AnyPath | None = None
         self._non_finite_by_design: set[str] | None = None
 
     @property
@@ -71,6 +66,7 @@ class Checkpoints:
     def start_run(self, trainer: Trainer, topology: Topology, timeout: timedelta) -> None:
         self._trainer, self._topology = trainer, topology
         self._hosts = checkpoint_hosts("checkpoint", timeout)
+        self._raise_search_failure()
         self.saver = Saver(self._hosts, checkpoint_hosts("background", timeout) if self.in_background else self._hosts)
         if trainer.state.fn == TrainerFn.FITTING:
             self._resume_state = ResumeState(trainer, topology.data_size)
@@ -86,7 +82,7 @@ class Checkpoints:
 
     def start_training(self) -> None:
         assert self._resume_state is not None
-        self._try_folders()
+        try_folders(self._trainer, self._hosts)
         self._non_finite_by_design = finite.by_design(self._module)
         self._is_training = True
         self._resume_state.start()
@@ -140,7 +136,7 @@ class Checkpoints:
         if resumable and self._loaded_from is not None and supersedes(path, self._loaded_from):
             self.saver.remove(self._loaded_from)  # Lightning would keep one for each time that the job was requeued
 
-    def _check_finite(self, checkpoint: Mapping[str, Any], path: Path) -> bool:
+    def _check_finite(self, checkpoint: Mapping[str, Any], path: AnyPath) -> bool:
         """Raise on all ranks rather than let NaN take a good checkpoint's place, or be the reason that one is removed.
 
         After the run, it may be saved under a new name, to be looked into.
@@ -161,7 +157,7 @@ class Checkpoints:
         if not (found := [summary for of_rank in self._hosts.each(look) for summary in of_rank]):
             return True
         self.saver.wait()
-        if self._is_training or self._hosts.first(lambda: os.path.lexists(path)):
+        if self._is_training or self._hosts.first(lambda: is_taken(path)):
             raise finite.NonFiniteError(
                 f"The checkpoint {path} was not saved, because at step {trainer.global_step} {found[0]}. Earlier "
                 'checkpoints are intact. Check the learning rate and the loss, and resume with ckpt_path="last".'
@@ -169,12 +165,14 @@ class Checkpoints:
         rank_zero_warn(f'In the checkpoint {path}, {found[0]}. ckpt_path="last" will pass over it.')
         return False
 
-    def _try_folders(self) -> None:
-        trainer = self._trainer
-        for callback in model_checkpoints(trainer):
-            if callback.dirpath and (callback.save_top_k or callback.save_last) and not trainer.fast_dev_run:  # type: ignore[attr-defined]
-                links = callback.save_last == "link" and callback.save_top_k != 0
-                try_folder(self._path(callback.dirpath), self._hosts, links)
+    def may_remove(self, filepath: PathLike, folder: PathLike) -> bool:
+        """Only what lies in the callback's folder, and not the checkpoint that the user named to resume from.
+
+        Lightning keeps to that on a disk alone. It also spares one that "last" chose, which would stay for good.
+        """
+        path, resumed = self._path(filepath), self._trainer.ckpt_path
+        is_named = resumed is not None and path == self._path(resumed) and path != self._found_as_last
+        return not is_named and is_inside(path, locate(folder))
 
     def remove(self, filepath: PathLike) -> None:
         if self.saver is not None:
@@ -185,31 +183,53 @@ class Checkpoints:
         if (path := self._path(filepath)) != (target := self._path(to)):
             self.saver.link(path, target)
 
-    def is_being_saved(self, filepath: PathLike) -> bool:
-        return self.saver is not None and self._path(filepath) in self.saver.under_way
+    def has(self, filepath: PathLike) -> bool:
+        assert self.saver is not None
+        return self.saver.has(self._path(filepath))
 
-    def _path(self, filepath: PathLike) -> Path:
-        if "://" in os.fspath(filepath):
-            raise ValueError(
-                f"{filepath} is a URL, and an atomic save needs a file system's renames. Use a folder that all nodes "
-                "share, and copy finished checkpoints from there."
-            )
-        return Path(filepath).expanduser().absolute()
+    def _path(self, filepath: PathLike) -> AnyPath:
+        return locate(filepath)
 
     def _describe_models(self) -> list[dict[str, Any]]:
         return describe_models(self._module)
 
     # Resuming
 
-    def newest(self, *folders: PathLike) -> Path | None:
-        """What ``ckpt_path="last"`` means. A kill may have come before ``last.ckpt`` caught up with it."""
-        self._found_as_last, passed_over = newest(map(self._path, folders))
-        for fault in passed_over:
-            rank_zero_warn(f'ckpt_path="last" passes over a checkpoint that it cannot read. {fault}')
-        return self._found_as_last
+    def find_last(self, folders: set[str], by_name: Callable[[], set[str]]) -> set[str]:
+        """What ``ckpt_path="last"`` means. A kill may have come before ``last.ckpt`` caught up with it.
 
-    def was_found_as_last(self, filepath: PathLike) -> bool:
-        return self._path(filepath) == self._found_as_last
+        Where there is no resumable checkpoint of ours, it is what Lightning finds ``by_name``.
+        """
+        with self._searching():
+            self._found_as_last, passed_over = newest(map(self._path, folders))
+            for fault in passed_over:
+                rank_zero_warn(f'ckpt_path="last" passes over a checkpoint that it cannot read. {fault}')
+            if self._found_as_last is not None:
+                return {str(self._found_as_last)}
+            return {name for name in by_name() if not is_unfinished(self._path(name))}
+        return set()
+
+    def find_requeue(self, highest: str) -> str | None:
+        with self._searching():
+            return str(finished_requeue(self._path(highest)) or "") or None
+        return None
+
+    @contextmanager
+    def _searching(self) -> Iterator[None]:
+        """The ranks are not yet connected, and would wait for one that raised now."""
+        try:
+            yield
+        except OSError as error:
+            self._search_failure = error
+
+    def _raise_search_failure(self) -> None:
+        failure, self._search_failure = self._search_failure, None
+        with self._hosts.fail_together():
+            if failure is not None:
+                raise OSError(
+                    f"Could not look for the checkpoint to resume from: {failure}. Check that all nodes can reach and "
+                    "read the place where checkpoints are kept."
+                ) from failure
 
     def _agree_on_checkpoint(self, filepath: PathLike | None) -> None:
         require_same_checkpoint(self._path(filepath) if filepath else None, self._hosts)
@@ -226,7 +246,7 @@ class Checkpoints:
         leave_out = () if is_fitting else (OPTIMIZERS,)
         checkpoint = read_checkpoint(path, module.state_dict(), self._hosts, self._topology, strict, leave_out)
         if is_fitting:
-            self._hosts.first(lambda: folder.sweep(path.parent))
+            self._hosts.first(lambda: sweep(path.parent))
         self._loaded_from = path
         return checkpoint
 
@@ -243,7 +263,7 @@ class Checkpoints:
         # Lightning has no hook for the loops. It has restored them by now, and comes here only to resume a fit.
         if self._resume_state is not None and self._loaded_from is not None and POSITION in checkpoint:
             self._resume_state.resume(Position(**checkpoint[POSITION]), checkpoint[METRICS])
-            carry_on_from(self._trainer, self._loaded_from)
+            carry_on_from(self._trainer, self._loaded_from, self._hosts)
 
     def _restore_finetuning(self, optimizers: Sequence[Optimizer]) -> None:
         """These callbacks put their groups back in ``on_fit_start``, which here comes before they have their state."""

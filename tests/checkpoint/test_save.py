@@ -13,7 +13,7 @@ from lightning import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_safety.checkpoint import save
-from lightning_safety.checkpoint.storage import folder, shards
+from lightning_safety.checkpoint.storage import drafts, shards
 from lightning_safety.checkpoint.storage.manifest import Manifest, fingerprint
 from lightning_safety.compat.torch.dtensor import local
 from tests.support import ranks, training
@@ -62,7 +62,7 @@ def save_where_it_cannot(root):
         trainer.fit(training.Module(), training.loader())
     with pytest.raises(OSError, match=r"Could not save.*Not a directory"):
         trainer.save_checkpoint(root / "file" / "run.ckpt")
-    with pytest.raises(ValueError, match="is a URL"):
+    with pytest.raises(OSError, match=r"Could not save.*Not every rank can see"):
         trainer.save_checkpoint("memory://bucket/run.ckpt")
     trainer.save_checkpoint(root / "run.ckpt")
     return trainer.global_step
@@ -129,8 +129,8 @@ def test_a_second_save_of_one_step_sees_weights_that_changed_in_between(tmp_path
 
 def test_a_file_that_a_kill_caught_being_replaced_by_a_folder_is_put_back(tmp_path):
     (tmp_path / "last.ckpt").write_text("of another strategy")
-    draft = folder.Draft(tmp_path / "last.ckpt")
-    (tmp_path / "last.ckpt").rename(draft.folder / folder.REPLACED)
+    draft = drafts.Draft(tmp_path / "last.ckpt")
+    (tmp_path / "last.ckpt").rename(draft.folder / drafts.REPLACED)
     draft.close()
     assert [path.read_text() for path in tmp_path.iterdir()] == ["of another strategy"]
 
@@ -143,24 +143,24 @@ def sweep_while_another_saves(root):
 
 def test_the_draft_of_a_live_job_is_not_taken_for_debris_on_this_machine_or_another(tmp_path, monkeypatch):
     (tmp_path / ".partial-dead").mkdir()
-    here = folder.Draft(tmp_path / "mine.ckpt")
+    here = drafts.Draft(tmp_path / "mine.ckpt")
     with monkeypatch.context() as patch:
         patch.setattr("socket.gethostname", lambda: "another node")
         patch.setattr("os.getpid", lambda: 2**30)  # which no process here has
-        elsewhere, abandoned = folder.Draft(tmp_path / "mine.ckpt"), folder.Draft(tmp_path / "mine.ckpt")
-    for path in (abandoned.folder, *abandoned.folder.iterdir()):
+        elsewhere, abandoned = drafts.Draft(tmp_path / "mine.ckpt"), drafts.Draft(tmp_path / "mine.ckpt")
+    for path in (abandoned.folder, *abandoned.folder.rglob("*")):
         os.utime(path, (0, time.time() - 2 * 3600))
     ranks.run(1, sweep_while_another_saves, tmp_path)
     assert set(tmp_path.iterdir()) == {here.folder, elsewhere.folder, tmp_path / "other.ckpt"}
 
 
 def save_step(path, step):
-    draft = folder.Draft(path)
-    draft.data.mkdir(parents=True)
+    draft = drafts.Draft(path)
+    draft.make_room()
     for name in (".metadata", "rank-0.pkl"):
         (draft.data / name).write_text(str(step))
     files = {file.name: fingerprint(file) for file in draft.data.iterdir()}
-    draft.publish(Manifest(draft.data.name, time.time(), step, True, 1, 1, files))
+    draft.publish(Manifest(draft.data.name, time.time(), step, True, 1, 1, files).to_json(), files)
     draft.close()
 
 
@@ -174,7 +174,7 @@ def test_another_job_may_save_to_the_same_path_just_before_the_rename_that_publi
 
     def overtaken(source, target):
         monkeypatch.undo()
-        folder.sweep(tmp_path)
+        drafts.sweep(tmp_path)
         save_step(path, 2)
         return replace(source, target)
 

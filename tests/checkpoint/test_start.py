@@ -56,8 +56,8 @@ def start_on_nodes_that_share_nothing(root):
     shutil.copytree(root, "copy")
     assert fit(trainer(max_steps=3), path="copy/saved.ckpt") == 2
 
-    def refused(folder, match, **options):
-        run = trainer(checkpointer := ModelCheckpoint(**options), max_steps=3)
+    def refused(folder, match):
+        run = trainer(checkpointer := ModelCheckpoint(), max_steps=3)
         checkpointer.dirpath = str(folder)
         with pytest.raises(OSError, match=f"cannot take checkpoints: .*{match}"):
             fit(run, path=None)
@@ -66,13 +66,8 @@ def start_on_nodes_that_share_nothing(root):
         assert not folder.parent.exists()
 
     refused(Path("/proc/self/cwd/local/run"), r"Not every rank can see.*\(on rank 1\)")
-    for call, code, match in [
-        ("mkdir", errno.EROFS, "Read-only.*writable"),
-        ("rename", errno.ENOSYS, "needs renames"),
-        ("symlink_to", errno.EPERM, "save_last=True"),
-    ]:
-        with mock.patch.object(Path, call, side_effect=OSError(code, os.strerror(code))):
-            refused(root / "new/run", match, save_last="link")
+    with mock.patch.object(Path, "mkdir", side_effect=OSError(errno.EROFS, os.strerror(errno.EROFS))):
+        refused(root / "new/run", "Read-only.*writable")
 
 
 def test_a_checkpoint_or_folder_that_not_all_ranks_can_use_is_refused_by_all_before_step_one(tmp_path):

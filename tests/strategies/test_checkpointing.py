@@ -42,7 +42,7 @@ class Saves(Callback):
         if trainer.global_step == 2:
             trainer.precision_plugin.save_in_foreground()
         trainer.save_checkpoint(path := f"{trainer.global_step}.ckpt")
-        self.under_way.append(trainer.strategy._checkpoints.is_being_saved(path))
+        self.under_way.append(Path(path).absolute() in trainer.strategy._checkpoints.saver.under_way)
 
 
 def save_in_two_runs():

@@ -6,6 +6,7 @@ the folder is that of the logger's version, which is new in every run. Then we u
 
 import itertools
 import os
+from contextlib import suppress
 from pathlib import Path
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -17,9 +18,11 @@ from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_safety.callbacks._shared.protocol import step_control
 from lightning_safety.checkpoint.finite import NonFiniteError
-from lightning_safety.checkpoint.storage import folder
-from lightning_safety.checkpoint.storage.trial import trial_room
-from lightning_safety.compat.lightning.checkpoints import last_in_folder, model_checkpoints
+from lightning_safety.checkpoint.storage.drafts import Draft, sweep
+from lightning_safety.checkpoint.storage.folder import canonical, follow
+from lightning_safety.checkpoint.storage.paths import AnyPath, changed_at, locate
+from lightning_safety.checkpoint.storage.trial import trial_draft
+from lightning_safety.compat.lightning.checkpoints import is_for_requeue, model_checkpoints
 from lightning_safety.compat.lightning.namespaces import matching
 from lightning_safety.compat.lightning.signals import has_last
 from lightning_safety.measure.finite import find_non_finite
@@ -43,7 +46,7 @@ def extra_callbacks(trainer: Trainer) -> list[ModelCheckpoint]:
     """
     extra = [fallback] if (fallback := _fallback(trainer)) else []
     if fallback:
-        _earlier_stop[trainer] = last_in_folder(fallback)
+        _earlier_stop[trainer] = _last_in_folder(fallback)
     follows = any(callback in _follow_the_logger for callback in trainer.checkpoint_callbacks)
     if not (follows and any(has_last(callback, trainer) for callback in extra + lasting_callbacks(trainer))):
         return extra
@@ -56,9 +59,9 @@ def extra_callbacks(trainer: Trainer) -> list[ModelCheckpoint]:
 def warn_if_a_stop_cannot_save(trainer: Trainer) -> None:
     """For before step 1. It is no error, since a run that is never stopped does not need the folder."""
     parent = os.fspath(_owner_of_last(trainer).dirpath or "")
-    if trainer.is_global_zero and parent and "://" not in parent:
+    if trainer.is_global_zero and parent:
         try:
-            with trial_room(Path(parent)):
+            with trial_draft(locate(parent)):
                 pass
         except OSError as error:
             rank_zero_warn(f"If this run is preempted, it cannot save a checkpoint in {parent}: {error}")
@@ -76,12 +79,10 @@ def save_last(trainer: Trainer) -> str:
         "epoch": torch.tensor(trainer.current_epoch),
         "step": torch.tensor(trainer.global_step),
     }
-    resumed = os.fspath(trainer.ckpt_path or "")  # after a requeue, a link to the one that the stop saved
-    names = [callback.last_model_path, resumed, os.path.realpath(resumed), _earlier_stop.get(trainer, "")]
-    own = trainer.strategy.broadcast([_absolute(path) for path in names if path])
+    own = trainer.strategy.broadcast(_own_names(trainer, callback) if trainer.is_global_zero else None)
     for version in itertools.chain([None], itertools.count(callback.STARTING_VERSION)):
         path = callback.format_checkpoint_name(figures, callback.CHECKPOINT_NAME_LAST, version)
-        if _absolute(path) in own or not callback.file_exists(path, trainer):
+        if canonical(locate(path)) in own or not callback.file_exists(path, trainer):
             break
     previous, callback.last_model_path = callback.last_model_path, path
     try:
@@ -89,7 +90,7 @@ def save_last(trainer: Trainer) -> str:
     except Exception:
         callback.last_model_path = previous
         raise
-    if previous and previous != path and Path(previous).parent == Path(path).parent:  # the name holds the step
+    if previous and previous != path and locate(previous).parent == locate(path).parent:  # the name holds the step
         trainer.strategy.remove_checkpoint(previous)
     return path
 
@@ -105,18 +106,42 @@ def _owner_of_last(trainer: Trainer) -> ModelCheckpoint:
     return _fallback(trainer) or max(lasting_callbacks(trainer), key=lambda callback: bool(callback.save_last))
 
 
+def _last_in_folder(callback: ModelCheckpoint) -> str:
+    """The latest of ``last.ckpt``, ``last-v1.ckpt`` and so on in the callback's folder, or an empty string."""
+    with suppress(OSError):  # the search for "last" reports that, on all ranks
+        found = locate(callback.dirpath or "").glob(f"{callback.CHECKPOINT_NAME_LAST}*{callback.FILE_EXTENSION}")
+        return str(max(found, key=changed_at, default=""))
+    return ""
+
+
+def _own_names(trainer: Trainer, callback: ModelCheckpoint) -> list[AnyPath]:
+    """The checkpoints of this run that a stop may save over."""
+    own = [canonical(locate(name)) for name in (callback.last_model_path, _earlier_stop.get(trainer)) if name]
+    with suppress(OSError):  # the save reports that, on all ranks
+        if trainer.ckpt_path:  # after a requeue, a link to the one that the stop saved, or else a copy of it
+            own += [canonical(resumed := locate(trainer.ckpt_path)), follow(resumed)]
+            is_requeued = is_for_requeue(resumed) and resumed.parent == locate(trainer.default_root_dir)
+            if is_requeued and not lasting_callbacks(trainer) and (stopped := _last_in_folder(callback)):
+                own.append(canonical(locate(stopped)))
+        if step_control(trainer):  # a mounted bucket cannot put our folder in the place of another strategy's file
+            return [path for path in own if not (isinstance(path, Path) and path.is_file())]
+    return own
+
+
 def _save_over(trainer: Trainer, path: str) -> None:
     """Replace a link itself. Other strategies would write through it, over a checkpoint that is to be kept."""
-    if step_control(trainer) or not trainer.strategy.broadcast(Path(path).is_symlink()):
+    if step_control(trainer) or not trainer.strategy.broadcast(locate(path).is_symlink()):
         trainer.save_checkpoint(path, weights_only=False)
         return
     draft = None
     if trainer.is_global_zero:
-        folder.sweep(Path(path).parent)
-        draft = folder.Draft(Path(path))
+        sweep(locate(path).parent)
+        draft = Draft(locate(path))
+        if draft.entry is None:  # there are no renames
+            draft.target.unlink()
     try:
-        trainer.save_checkpoint(trainer.strategy.broadcast(draft.entry if draft else ""), weights_only=False)
-        if draft:
+        trainer.save_checkpoint(trainer.strategy.broadcast((draft and draft.entry) or path), weights_only=False)
+        if draft and draft.entry:
             draft.swap_in()
     finally:
         if draft:
@@ -127,8 +152,3 @@ def _refuse_nan(trainer: Trainer) -> None:
     trained = {name: weight for name, weight in trainer.lightning_module.named_parameters() if weight.requires_grad}
     if trainer.strategy.reduce_boolean_decision("NaN" in find_non_finite(trained).values(), all=False):
         raise NonFiniteError("No checkpoint was saved, because the weights hold NaN. Earlier checkpoints are intact.")
-
-
-def _absolute(path: str) -> Path:
-    """With the links in its folders resolved, as ``ModelCheckpoint`` has them."""
-    return Path(path).parent.resolve() / Path(path).name

@@ -3,6 +3,7 @@
 import logging
 import os
 import subprocess
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +13,8 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lightning_safety.callbacks._shared.last_checkpoint import save_last
 from lightning_safety.callbacks._shared.protocol import step_control
 from lightning_safety.checkpoint.finite import NonFiniteError
+from lightning_safety.checkpoint.storage import folder
+from lightning_safety.checkpoint.storage.paths import AnyPath, is_inside, locate
 from lightning_safety.compat.lightning.checkpoints import supersedes
 from lightning_safety.compat.lightning.namespaces import extends_both
 from lightning_safety.compat.lightning.signals import next_requeue_path
@@ -72,13 +75,14 @@ def stop_together(trainer: Trainer, stop: Stop) -> None:
 def _requeue(trainer: Trainer, checkpoint: str) -> None:
     """Do what Lightning's handler of SLURM's signal would have done, without writing the checkpoint twice."""
     resumed = trainer.strategy.broadcast(next_requeue_path(trainer))
-    if not trainer.strategy.broadcast(trainer.is_global_zero and _link(resumed, checkpoint)):
+    link, is_ours = locate(resumed), step_control(trainer) is not None
+    if not trainer.strategy.broadcast(trainer.is_global_zero and _link(link, locate(checkpoint), is_ours)):
         trainer.save_checkpoint(resumed, weights_only=False)
-    if (earlier := trainer.ckpt_path) and trainer.strategy.broadcast(supersedes(Path(resumed), Path(earlier))):
-        if not trainer.strategy.broadcast(Path(earlier).is_symlink()):
+    if (earlier := trainer.ckpt_path) and trainer.strategy.broadcast(supersedes(link, locate(earlier))):
+        if not trainer.strategy.broadcast(locate(earlier).is_symlink()):
             trainer.strategy.remove_checkpoint(earlier)
         elif trainer.is_global_zero:
-            Path(earlier).unlink()
+            locate(earlier).unlink()
     if not trainer.is_global_zero:
         return
     job = os.environ["SLURM_JOB_ID"]
@@ -92,13 +96,15 @@ def _requeue(trainer: Trainer, checkpoint: str) -> None:
         log.warning("SLURM job %s is requeued.", job)
 
 
-def _link(path: str, to: str) -> bool:
-    """Whether a link could be made. Object stores and some file systems have none."""
-    if "://" in path + to:
-        return False
-    try:
-        Path(path).parent.mkdir(parents=True, exist_ok=True)
-        Path(path).symlink_to(Path(to).absolute())
-    except OSError:
-        return False
-    return True
+def _link(path: AnyPath, to: AnyPath, is_ours: bool) -> bool:
+    """Whether a link could be made. Where there are no symbolic ones, only our strategy can follow another kind."""
+    with suppress(OSError):
+        if isinstance(path, Path) and isinstance(to, Path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.symlink_to(to)
+            return True
+    with suppress(OSError):
+        if is_ours and is_inside(to, path.parent):
+            folder.link(path, to)
+            return True
+    return False

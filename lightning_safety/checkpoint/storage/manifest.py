@@ -1,14 +1,19 @@
 """The one small file that makes a folder a checkpoint, and says which bytes belong to it."""
 
 import json
+import time
 import zlib
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from typing import Any
 
 from lightning_safety.checkpoint.contents import rank_file
 from lightning_safety.checkpoint.storage.paths import AnyPath, size_of
+from lightning_safety.checkpoint.storage.streams import Fingerprint
 
-MANIFEST = "checkpoint.json"
+MANIFEST, MANIFEST_COPY = "checkpoint.json", "checkpoint.copy"
+LINK, MOST_LINKS = "link", 8
 DATA_PREFIX = "data-"
 DATA_PATTERN = DATA_PREFIX + "[0-9a-f]" * 12
 FORMAT_VERSION = 1
@@ -32,26 +37,31 @@ class Manifest:
     resumable: bool
     ranks: int
     peers: int  # the size of a model-parallel group
-    files: dict[str, dict[str, int]]
+    files: dict[str, Fingerprint]
     version: int = FORMAT_VERSION
 
     def to_json(self) -> str:
         return json.dumps(asdict(self), indent=1)
 
     @classmethod
-    def of(cls, path: AnyPath) -> "Manifest":
-        if not path.exists():
-            raise FileNotFoundError(f"There is no checkpoint at {path}.")
+    def of(cls, path: AnyPath, most_links: int = MOST_LINKS) -> "Manifest":
+        """Of a pointer, that of the checkpoint that it points to. Either way, the files are in ``path / data``."""
         if not (path / MANIFEST).is_file():
+            if not path.exists():
+                raise FileNotFoundError(f"There is no checkpoint at {path}.")
             if any(path.glob(DATA_PATTERN)):
                 raise DamagedCheckpointError.at(path, f"its {MANIFEST} is missing")
             raise ValueError(f"{path} is not a checkpoint of fsdp2_safe, which is a folder that holds a {MANIFEST}.")
         try:
-            fields = json.loads((path / MANIFEST).read_bytes())
-            if fields["version"] <= FORMAT_VERSION:
+            fields = stated(path)
+            if fields["version"] <= FORMAT_VERSION and not (LINK in fields and most_links):
                 return cls(**fields)._checked(path)
+            target = path / fields[LINK] if fields["version"] <= FORMAT_VERSION else None
         except (ValueError, KeyError, TypeError) as error:
             raise DamagedCheckpointError.at(path, f"its {MANIFEST} cannot be read ({error!r})") from None
+        if target is not None:
+            manifest = cls.of(target, most_links - 1)
+            return replace(manifest, data=f"{fields[LINK]}/{manifest.data}")
         raise ValueError(
             f"The checkpoint {path} has format version {fields['version']}, and this lightning_safety reads up to "
             f"version {FORMAT_VERSION}. Upgrade lightning-safety."
@@ -82,7 +92,26 @@ class Manifest:
                 raise DamagedCheckpointError.at(path, f"{self.data}/{name} does not match its checksum")
 
 
-def fingerprint(file: AnyPath) -> dict[str, int]:
+def pointer(data: str, to: str) -> str:
+    """The manifest of a folder that stands for another checkpoint. ``to`` is relative to that folder."""
+    return json.dumps({"data": data, "saved_at": time.time(), LINK: to, "version": FORMAT_VERSION}, indent=1)
+
+
+def stated(path: AnyPath) -> Any:
+    """What the folder's manifest says, unchecked. If a kill has cut it short, the copy that was written before it."""
+    try:
+        return json.loads((path / MANIFEST).read_bytes())
+    except ValueError:
+        copies = []
+        for file in path.glob(f"{DATA_PATTERN}/{MANIFEST_COPY}"):
+            with suppress(ValueError):
+                copies.append(json.loads(file.read_bytes()))
+        if not copies:
+            raise
+        return max(copies, key=lambda fields: fields["saved_at"])
+
+
+def fingerprint(file: AnyPath) -> Fingerprint:
     checksum = 0
     with file.open("rb") as stream:
         while block := stream.read(2**20):

@@ -149,6 +149,10 @@ def is_taken(path: AnyPath) -> bool:
     return path.is_symlink() or path.exists()
 
 
+def is_inside(path: AnyPath, folder: AnyPath) -> bool:
+    return folder in path.parents if isinstance(path, Path) else path.text.startswith(f"{folder}/")
+
+
 def size_of(file: AnyPath) -> int:
     if isinstance(file, Path):
         return file.stat().st_size

@@ -2,17 +2,19 @@
 
 import io
 import math
+import pickle
 from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.metadata import MetadataIndex
+from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
+from torch.distributed.checkpoint.storage import WriteResult
 
 from lightning_safety.checkpoint.storage.paths import AnyPath, read_range
 from lightning_safety.checkpoint.storage.pickles import DataUnpickler
-from lightning_safety.compat.torch.checkpoint import file_of, local_region, part_of_plan, place_of
+from lightning_safety.checkpoint.storage.streams import Fingerprint, Output, write_file, writing
+from lightning_safety.compat.torch.checkpoint import local_region, place_of, written_at
 from lightning_safety.compat.torch.dtensor import local
 from lightning_safety.distributed.host_group import HostGroup
 
@@ -42,33 +44,71 @@ def pack(sized: Iterable[tuple[T, int]], limit: int) -> Iterator[list[T]]:
         yield run
 
 
-def write_shards(folder: Path, tensors: Mapping[str, torch.Tensor], hosts: HostGroup) -> set[str]:
-    """Write each rank's shards, and rank 0's copy of what is not sharded. Returns the names of this rank's files."""
-    # Copying ahead would run on the device's streams, and beside the training step in a background save.
-    writer = _Writer(folder, per_thread_copy_ahead=0)
+def write_shards(folder: AnyPath, tensors: Mapping[str, torch.Tensor], hosts: HostGroup) -> dict[str, Fingerprint]:
+    """Write each rank's shards, and rank 0's copy of what is not sharded. Returns this rank's files."""
+    writer = _Writer(folder, hosts.rank)
     planner = dcp.DefaultSavePlanner(flatten_state_dict=False, dedup_save_to_lowest_rank=True)
     try:
         dcp.save(dict(tensors), storage_writer=writer, planner=planner, process_group=hosts.group)
     except dcp.CheckpointException as failure:  # which every rank gets, with the traceback of every rank
         rank, (error, _) = min(failure.failures.items())
         raise (OSError if isinstance(error, OSError) else RuntimeError)(f"{error} (on rank {rank})") from None
-    return writer.files | ({INDEX} if hosts.rank == 0 else set())
+    return writer.files
 
 
-class _Writer(dcp.FileSystemWriter):
-    """Starts a new file every GiB, since torch keeps the host copies of a file's tensors until it is closed."""
+class _Writer(dcp.StorageWriter):
+    """Writes what ``FileSystemWriter`` does, but to any place, with checksums, and without a rename.
+
+    One tensor at a time is on the host. A new file starts every GiB, so that ranks can share the work of checking them.
+    """
+
+    def __init__(self, folder: AnyPath, rank: int) -> None:
+        self._folder, self._rank = folder, rank
+        self.files: dict[str, Fingerprint] = {}
 
     def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> torch.futures.Future:
         results = []
         for number, items in enumerate(pack(((item, _bytes(item)) for item in plan.items), FILE_BYTES)):
-            try:
-                results += super().write_data(part_of_plan(plan, items, number), planner).wait()
-            except RuntimeError as error:  # torch.save buries a full disk under "unexpected pos"
-                raise error.__context__ if isinstance(error.__context__, OSError) else error from None
-        self.files = {file_of(result) for result in results}
+            name = f"__{self._rank}_{number}_0.distcp"
+            with writing(self._folder / name) as output:
+                for item in items:
+                    start = output.size
+                    _write_tensor(planner.resolve_data(item), output)
+                    results.append(written_at(item.index, name, start, output.size - start))
+            self.files[name] = output.fingerprint
         done: torch.futures.Future = torch.futures.Future()
         done.set_result(results)
         return done
+
+    def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
+        metadata.storage_data = {result.index: result.storage_data for of_rank in results for result in of_rank}
+        self.files[INDEX] = write_file(self._folder / INDEX, pickle.dumps(metadata, protocol=4))
+
+    def prepare_local_plan(self, plan: dcp.SavePlan) -> dcp.SavePlan:
+        return plan
+
+    def prepare_global_plan(self, plans: list[dcp.SavePlan]) -> list[dcp.SavePlan]:
+        return plans
+
+    def set_up_storage_writer(self, *args: Any, **kwargs: Any) -> None:
+        """It is ready."""
+
+    def reset(self, checkpoint_id: Any = None) -> None:
+        """It is used once."""
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: Any) -> bool:
+        return True
+
+
+def _write_tensor(tensor: Any, output: Output) -> None:
+    tensor = tensor.detach().cpu()
+    if tensor.untyped_storage().nbytes() != tensor.nbytes:  # a view, of which torch would save the whole storage
+        tensor = tensor.clone()
+    try:
+        torch.save(tensor, output)  # type: ignore[arg-type]
+    except RuntimeError as error:  # which buries a full disk under "unexpected pos"
+        raise error.__context__ if isinstance(error.__context__, OSError) else error from None
 
 
 def _bytes(item: Any) -> int:

@@ -4,7 +4,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
-from lightning_safety.checkpoint.storage import folder
+from lightning_safety.checkpoint.storage.drafts import Draft
+from lightning_safety.checkpoint.storage.folder import require_visible
+from lightning_safety.checkpoint.storage.paths import AnyPath
+from lightning_safety.checkpoint.storage.streams import write_file
 from lightning_safety.distributed.host_group import HostGroup
 
 
@@ -12,37 +15,38 @@ class UnusableFolderError(OSError, ValueError):
     """The file system's failure, and a refusal of the run's settings."""
 
 
-def try_folder(parent: Path, hosts: HostGroup, links: bool) -> None:
-    """Do on all ranks what a save does, with a few bytes, and leave nothing behind."""
+def try_folder(parent: AnyPath, hosts: HostGroup) -> bool:
+    """Do on all ranks what a save does, with a few bytes, and leave nothing behind. True if it has renames."""
     try:
         with ExitStack() as cleanup:
-            room = hosts.first(lambda: cleanup.enter_context(trial_room(parent, links)))
+            draft = hosts.first(lambda: cleanup.enter_context(trial_draft(parent)))
             with hosts.fail_together(), _needing("Use a folder that all nodes share and can write to"):
-                folder.require_visible(room)
-                folder.write_file(room / str(hosts.rank), b"trial")
+                require_visible(draft.folder)
+                write_file(draft.folder / str(hosts.rank), b"trial")
             hosts.first(cleanup.close)
     except OSError as error:
         raise UnusableFolderError(f"The folder {parent} cannot take checkpoints: {error}") from None
+    return draft.entry is not None
 
 
 @contextmanager
-def trial_room(parent: Path, links: bool = False) -> Iterator[Path]:
-    """A temporary folder in ``parent``, in which this process has been able to write, rename and, if asked, link."""
+def trial_draft(parent: AnyPath) -> Iterator[Draft]:
+    """A draft in ``parent``, in which this process has been able to write, replace and delete a file."""
     with ExitStack() as cleanup:
-        with _needing("Use a folder that is writable and has room"):
-            for new in reversed([path for path in (parent, *parent.parents) if not path.exists()]):
-                cleanup.callback(_remove_if_empty, new)
-            draft = cleanup.enter_context(closing(folder.Draft(parent / "trial")))
-            draft.data.mkdir(parents=True)
-            for name in ("old", "new"):
-                folder.write_file(draft.data / name, b"trial")
-        with _needing("A save needs renames, which bucket mounts often lack: use a disk or a network file system"):
-            (draft.data / "new").replace(draft.data / "old")
-            room = draft.data.rename(draft.folder / "room")
-        if links:
-            with _needing('save_last="link" needs symbolic links: use save_last=True'):
-                (room / "link").symlink_to("old")
-        yield room
+        if isinstance(parent, Path):
+            remedy = "Use a folder that is writable and has room"
+        else:
+            remedy = "Check the URL, and that this job has credentials that may write there"
+        with _needing(remedy):
+            if isinstance(parent, Path):
+                for new in reversed([path for path in (parent, *parent.parents) if not path.exists()]):
+                    cleanup.callback(_remove_if_empty, new)
+            draft = cleanup.enter_context(closing(Draft(parent / ".trial")))
+            write_file(file := draft.folder / "file", b"trial")
+        with _needing("Saves replace and delete files: allow both, in the bucket's policy and in the mount's options"):
+            write_file(file, b"again")
+            file.unlink()
+        yield draft
 
 
 @contextmanager
@@ -50,7 +54,7 @@ def _needing(remedy: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise OSError(f"{error.strerror or error}. {remedy}.") from error
+        raise OSError(f"{str(error.strerror or error).rstrip('.')}. {remedy}.") from error
 
 
 def _remove_if_empty(path: Path) -> None:

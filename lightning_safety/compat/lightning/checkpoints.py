@@ -1,17 +1,24 @@
 """Where ``ModelCheckpoint`` goes to the file system itself, past the strategy."""
 
 import os
+import sys
 from collections.abc import Callable
 from copy import copy
-from functools import partial
-from pathlib import Path
-from typing import Any, Protocol
+from datetime import datetime, timezone
+from functools import partial, wraps
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, Protocol
 
+from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import Strategy
+from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
 
 from lightning_safety.compat.lightning.namespaces import either, in_both
+
+if TYPE_CHECKING:
+    from lightning_safety.checkpoint.storage.paths import AnyPath
 
 BOOKKEEPING = (
     "best_k_models",
@@ -26,35 +33,54 @@ BOOKKEEPING = (
 class CheckpointStore(Protocol):
     """What answers in place of the file system."""
 
-    def newest(self, *folders: str) -> Path | None: ...
+    def find_last(self, folders: set[str], by_name: Callable[[], set[str]]) -> set[str]: ...
 
-    def was_found_as_last(self, filepath: str) -> bool: ...
+    def find_requeue(self, highest: str) -> str | None: ...
 
-    def is_being_saved(self, filepath: str) -> bool: ...
+    def has(self, filepath: str) -> bool: ...
+
+    def may_remove(self, filepath: str, folder: str) -> bool: ...
 
     def link(self, filepath: str, to: str) -> None: ...
 
 
 def route_through(store_of: Callable[[Strategy], CheckpointStore | None]) -> None:
-    """Have every ``ModelCheckpoint`` ask its strategy's store. Under a strategy that has none, nothing changes.
+    """Have every ``ModelCheckpoint`` ask its strategy's store. Under a strategy that has none, it works as ever.
 
     This is done to the class, since ``ckpt_path="last"`` is resolved before a strategy gets to see the callbacks.
     """
     in_both(ModelCheckpoint, partial(_route, store_of))
+    in_both(_CheckpointConnector, partial(_route_connector, store_of))
     forget_failed_saves(lambda trainer, _: store_of(trainer.strategy) is not None)
 
 
 def _route(store_of: Callable[[Strategy], CheckpointStore | None], stock: Any) -> None:
     find, link, exists = stock._find_last_checkpoints, stock._link_checkpoint, stock.file_exists
-    should_remove = stock._should_remove_checkpoint
+    should_remove, stock_setup = stock._should_remove_checkpoint, stock.setup
+
+    def find_by_name(callback: Any, trainer: Any) -> set[str]:
+        """Lightning drops the protocol of a URL here, and then looks for the checkpoint on the local disk."""
+        folder, found = str(callback._ModelCheckpoint__resolve_ckpt_dir(trainer)), find(callback, trainer)
+        return {os.path.join(folder, os.path.basename(path)) for path in found} if "://" in folder else found  # noqa: PTH118, PTH119
 
     def find_last(callback: Any, trainer: Any) -> set[str]:
         if store := store_of(trainer.strategy):
             # All folders at once, since Lightning would choose among them by their times of change.
             callbacks: list[Any] = [callback, *model_checkpoints(trainer)]
-            if newest := store.newest(*{each._ModelCheckpoint__resolve_ckpt_dir(trainer) for each in callbacks}):
-                return {str(newest)}
-        return find(callback, trainer)
+            folders = {each._ModelCheckpoint__resolve_ckpt_dir(trainer) for each in callbacks}
+            return store.find_last(folders, partial(find_by_name, callback, trainer))
+        return find_by_name(callback, trainer)
+
+    @wraps(stock_setup)
+    def setup(callback: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
+        """Lightning refuses ``save_last="link"`` for a URL."""
+        save_last = callback.save_last
+        if save_last == "link" and store_of(trainer.strategy):
+            callback.save_last = True
+        try:
+            stock_setup(callback, trainer, *args, **kwargs)
+        finally:
+            callback.save_last = save_last
 
     def link_last(trainer: Any, filepath: str, linkpath: str) -> None:
         if store := store_of(trainer.strategy):
@@ -63,16 +89,36 @@ def _route(store_of: Callable[[Strategy], CheckpointStore | None], stock: Any) -
 
     def file_exists(callback: Any, filepath: str, trainer: Any) -> bool:
         store = store_of(trainer.strategy)
-        return (store is not None and store.is_being_saved(filepath)) or exists(callback, filepath, trainer)
+        return store.has(filepath) if store else exists(callback, filepath, trainer)
 
     def should_remove_checkpoint(callback: Any, trainer: Any, previous: str, current: str) -> bool:
-        """Lightning spares the checkpoint that the user resumed from. One that "last" chose would stay for good."""
-        if (store := store_of(trainer.strategy)) and store.was_found_as_last(previous):
-            return previous != current and Path(callback.dirpath).absolute() in Path(previous).absolute().parents
+        if store := store_of(trainer.strategy):
+            return previous != current and store.may_remove(previous, callback.dirpath)
         return should_remove(callback, trainer, previous, current)
 
     stock._find_last_checkpoints, stock._link_checkpoint = find_last, staticmethod(link_last)
-    stock.file_exists, stock._should_remove_checkpoint = file_exists, should_remove_checkpoint
+    stock.file_exists, stock._should_remove_checkpoint, stock.setup = file_exists, should_remove_checkpoint, setup
+
+
+def _route_connector(store_of: Callable[[Strategy], CheckpointStore | None], stock: Any) -> None:
+    highest = stock._hpc_resume_path.fget
+
+    def requeue_path(connector: Any) -> str | None:
+        path, store = highest(connector), store_of(connector.trainer.strategy)
+        return store.find_requeue(path) if path and store else path
+
+    stock._hpc_resume_path = property(requeue_path)
+    vars(sys.modules[stock.__module__])["get_filesystem"] = _with_times_for_folders
+
+
+def _with_times_for_folders(candidate: str) -> Any:
+    """The connector asks each candidate for "last" when it was changed. In a store, only files can tell."""
+    files = get_filesystem(candidate)
+    if "://" not in str(candidate) or not files.isdir(candidate):
+        return files
+    never = datetime.fromtimestamp(0, timezone.utc)
+    changed = max(map(files.modified, files.find(candidate, maxdepth=1)), default=never)
+    return SimpleNamespace(exists=lambda _: True, modified=lambda _: changed)
 
 
 def forget_failed_saves(applies: Callable[[Trainer, Exception], bool]) -> None:
@@ -101,12 +147,6 @@ def model_checkpoints(trainer: Trainer) -> list[ModelCheckpoint]:
     return [callback for callback in trainer.checkpoint_callbacks if isinstance(callback, either(ModelCheckpoint))]
 
 
-def last_in_folder(callback: ModelCheckpoint) -> str:
-    """The latest of ``last.ckpt``, ``last-v1.ckpt`` and so on in the callback's folder, or an empty string."""
-    found = Path(callback.dirpath or "").glob(f"{callback.CHECKPOINT_NAME_LAST}*{callback.FILE_EXTENSION}")
-    return str(max(found, key=lambda path: path.lstat().st_mtime, default=""))
-
-
 def before_restore(trainer: Trainer, look: Callable[[Any], None]) -> None:
     """In the run that is starting, call ``look`` with the checkpoint's path, or with None if Lightning found none."""
     connector: Any = trainer._checkpoint_connector
@@ -119,24 +159,17 @@ def before_restore(trainer: Trainer, look: Callable[[Any], None]) -> None:
     connector.resume_start = resume_start
 
 
-def carry_on_from(trainer: Trainer, path: Path) -> None:
-    """Give the callbacks that wrote the checkpoint at ``path`` what they had learnt by writing it."""
-    for callback in model_checkpoints(trainer):
-        written = (callback.last_model_path, callback.best_model_path, *callback.best_k_models)
-        if path.resolve() in (Path(name).resolve() for name in written if name):
-            callback._last_global_step_saved = trainer.global_step  # or it would save this step again
-        # Its first checkpoint is written before it has a "last" one, which it would then take for another run's.
-        last = f"{callback.dirpath}{os.sep}{callback.CHECKPOINT_NAME_LAST}{callback.FILE_EXTENSION}"
-        if callback.save_last and not callback.last_model_path and Path(last).parent == path.parent:
-            callback.last_model_path = last if os.path.lexists(last) else ""
+def note_step_as_saved(callback: ModelCheckpoint, step: int) -> None:
+    """Keep the callback from saving this step again."""
+    callback._last_global_step_saved = step
 
 
-def is_for_requeue(path: Path) -> bool:
+def is_for_requeue(path: "AnyPath") -> bool:
     """Whether Lightning's SLURM handler saves here, and will have the job killed as soon as the call returns."""
     return path.name.startswith("hpc_ckpt_")
 
 
-def supersedes(path: Path, earlier: Path) -> bool:
+def supersedes(path: "AnyPath", earlier: "AnyPath") -> bool:
     """Whether both were saved for requeues of one run. The one that a run was loaded from may be another run's."""
     is_beside = path.parent.resolve() == earlier.parent.resolve() and path.name != earlier.name
     return is_beside and is_for_requeue(path) and is_for_requeue(earlier)

@@ -1,14 +1,14 @@
 """The private parts of ``torch.distributed.checkpoint`` and of torch's pickles and tensor subclasses."""
 
-from dataclasses import replace
 from pathlib import Path
 from pickle import Unpickler
 from types import SimpleNamespace
 from typing import Any, BinaryIO
 
 import torch
-from torch.distributed.checkpoint import SavePlan
+from torch.distributed.checkpoint.filesystem import _StorageInfo
 from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
+from torch.distributed.checkpoint.storage import WriteResult
 from torch.distributed.tensor import DTensor
 
 as_plain_tensors = torch._C.DisableTorchFunctionSubclass
@@ -44,15 +44,9 @@ def load_archive(source: Path | BinaryIO, unpickler: type[Unpickler]) -> Any:
         return torch.serialization._load(archive, "cpu", SimpleNamespace(Unpickler=unpickler), overall_storage=mapped)
 
 
-def part_of_plan(plan: SavePlan, items: list[Any], number: int) -> SavePlan:
-    """A plan that makes ``FileSystemWriter`` write just ``items``, to a file of their own."""
-    prefix = replace(plan.storage_data, prefix=f"{plan.storage_data.prefix}{number}_")
-    return replace(plan, items=items, storage_data=prefix)
-
-
-def file_of(result: Any) -> str:
-    """The name of the file that a ``WriteResult`` of ``FileSystemWriter`` went to."""
-    return result.storage_data.relative_path
+def written_at(piece: MetadataIndex, file: str, offset: int, length: int) -> WriteResult:
+    """The entry for the index by which ``FileSystemReader`` finds a piece."""
+    return WriteResult(piece, length, _StorageInfo(file, offset, length))
 
 
 def place_of(index: Metadata, piece: MetadataIndex) -> tuple[str, int, int]:

@@ -13,7 +13,7 @@ QUIET = {"accelerator": "cpu", "logger": False, "enable_progress_bar": False, "e
 
 @pytest.fixture
 def routed(monkeypatch):
-    asks = ("_find_last_checkpoints", "_link_checkpoint", "file_exists", "_should_remove_checkpoint")
+    asks = ("_find_last_checkpoints", "_link_checkpoint", "file_exists", "_should_remove_checkpoint", "setup")
     for name in (*asks, "_save_topk_checkpoint", "_save_last_checkpoint"):
         monkeypatch.setattr(ModelCheckpoint, name, vars(ModelCheckpoint)[name])  # which puts it back afterwards
     return route_through
@@ -23,9 +23,9 @@ def test_model_checkpoint_asks_the_strategy_for_the_last_checkpoint_its_link_and
     asked = []
     trainer = Trainer(callbacks=ModelCheckpoint(tmp_path, "a", save_last="link"), max_steps=1, **QUIET)
     store = SimpleNamespace(
-        newest=asked.append,
+        find_last=lambda folders, by_name: asked.extend(folders) or by_name(),
         link=lambda path, to: asked.append((path, to)),
-        is_being_saved=lambda path: path.endswith("a.ckpt"),
+        has=lambda path: path.endswith("a.ckpt"),
     )
     routed(lambda strategy: store if strategy is trainer.strategy else None)
     with pytest.warns(UserWarning, match="no last checkpoint"):

@@ -2,10 +2,12 @@ import io
 
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
 from lightning_safety.checkpoint.storage import pickles, shards
+from lightning_safety.checkpoint.storage.manifest import fingerprint
 from lightning_safety.compat.torch.checkpoint import local_region
 from lightning_safety.distributed.host_group import checkpoint_hosts
 from tests.support import ranks
@@ -23,8 +25,10 @@ def write_uneven_shards(folder):
 def test_a_plan_is_written_in_parts_whose_files_are_known_and_whose_index_is_plain_data(tmp_path):
     first, second = ranks.run(2, write_uneven_shards, tmp_path)
     assert (len(first), len(second)) == (3, 2)
-    assert first | second == {file.name for file in tmp_path.iterdir()}
+    assert first | second == {file.name: fingerprint(file) for file in tmp_path.iterdir()}
     assert shards.Shards(tmp_path).read("1").equal(torch.arange(15.0).view(3, 5))
+    dcp.load(read := {"0": torch.empty(3, 5)}, checkpoint_id=tmp_path, no_dist=True)
+    assert read["0"].equal(torch.arange(15.0).view(3, 5))
 
 
 def test_pickled_tensors_name_only_what_is_listed():
