@@ -3,7 +3,8 @@
     python benchmarks/checkpoints.py
 
 Memory is the peak resident size (Linux's VmHWM, mapped file pages included) over what the process held just before.
-The status is 1 if a bound is exceeded. The stock save is that of Lightning's ``ModelParallelStrategy``.
+The stock save is that of Lightning's ``ModelParallelStrategy``. It takes turns with ours, so that both meet the same
+disk. The status is 1 if a bound is exceeded, or if our foreground save takes over 1.2 times as long.
 """
 
 import argparse
@@ -37,6 +38,7 @@ SIZES = {  # about 9 and 94 million parameters
     "large": {"hidden_size": 768, "intermediate_size": 2048, "num_hidden_layers": 10},
 }
 VOCABULARY = 15_000
+MOST_OVER_STOCK = 1.2
 
 
 def status(field: str) -> float:
@@ -109,25 +111,34 @@ def measure_export(root: Path) -> dict:
     return results | {"shard": max(file.stat().st_size for file in (root / "out").iterdir()) / MIB}
 
 
-def measure_pauses(root: Path, kind: str, saves: int) -> dict:
+def pause(trainer: L.Trainer, path: Path) -> float:
+    trainer.strategy.barrier()
+    start = time.perf_counter()
+    trainer.save_checkpoint(path)
+    return time.perf_counter() - start
+
+
+def measure_foreground(root: Path, saves: int) -> dict:
+    """Medians without the first save, which has no earlier checkpoint to replace."""
+    stock = ModelParallelStrategy(data_parallel_size=int(os.environ["WORLD_SIZE"]), tensor_parallel_size=1)
+    trainers = {"stock": fit(root / "model", stock), "foreground": fit(root / "model", FSDP2SafeStrategy())}
+    turns = [{kind: pause(trainer, root / f"{kind}.ckpt") for kind, trainer in trainers.items()} for _ in range(saves)]
+    return {kind: statistics.median(turn[kind] for turn in turns[1:]) for kind in trainers}
+
+
+def measure_background(root: Path, saves: int) -> dict:
     """Each save is given time to finish before the next, as it has in a real run."""
     pauses, held = [], []
 
     class Saves(L.Callback):
         def on_train_batch_end(self, trainer: L.Trainer, *_) -> None:
             for _ in range(saves):
-                trainer.strategy.barrier()
-                start = time.perf_counter()
-                trainer.save_checkpoint(root / f"{kind}.ckpt")
-                pauses.append(time.perf_counter() - start)
-                if kind == "background":
-                    trainer.strategy._checkpoints.saver.wait()
+                pauses.append(pause(trainer, root / "background.ckpt"))
+                trainer.strategy._checkpoints.saver.wait()
                 held.append(status("VmRSS"))
 
-    ours = FSDP2SafeStrategy(async_checkpoint=kind == "background")
-    stock = ModelParallelStrategy(data_parallel_size=int(os.environ["WORLD_SIZE"]), tensor_parallel_size=1)
-    fit(root / "model", stock if kind == "stock" else ours, Saves())
-    return {"first": pauses[0], "later": statistics.median(pauses[1:]), "growth": held[-1] - held[0]}
+    fit(root / "model", FSDP2SafeStrategy(async_checkpoint=True), Saves())
+    return {"first background": pauses[0], "background": statistics.median(pauses[1:]), "growth": held[-1] - held[0]}
 
 
 def build(folder: Path, **sizes: int) -> tuple[int, float]:
@@ -149,14 +160,13 @@ def report(root: Path, size: int, saves: int, largest: float) -> bool:
         print(
             f"  {name:16} {row['extra']:7.1f} MiB extra, bound {bounds[name]:7.1f}: {row['extra'] / bounds[name]:.2f}"
         )
-    pauses = {kind: worst(size, measure_pauses, kind, 4) for kind in ("stock", "foreground")}
-    pauses["background"] = worst(size, measure_pauses, "background", saves)
-    growth = {"foreground": rows[f"{saves} saves"]["growth"], "background": pauses["background"]["growth"]}
+    pauses = worst(size, measure_foreground, 10) | worst(size, measure_background, saves)
+    growth = {"foreground": rows[f"{saves} saves"]["growth"], "background": pauses.pop("growth")}
     print(f"  growth in MiB from save 1 to save {saves}: {json.dumps({k: round(v, 1) for k, v in growth.items()})}")
-    for kind, pause in pauses.items():
-        ratio = pause["later"] / pauses["stock"]["later"]
-        print(f"  {kind:10} save: a pause of {pause['later']:.2f} s, {ratio:.2f} x stock; first {pause['first']:.2f} s")
-    return all(rows[name]["extra"] < bounds[name] for name in rows) and max(growth.values()) < largest
+    for kind, seconds in pauses.items():
+        print(f"  {kind:16} save: a pause of {seconds:.2f} s, {seconds / pauses['stock']:.2f} x stock")
+    fits = all(rows[name]["extra"] < bounds[name] for name in rows) and max(growth.values()) < largest
+    return fits and pauses["foreground"] <= MOST_OVER_STOCK * pauses["stock"]
 
 
 def main() -> int:

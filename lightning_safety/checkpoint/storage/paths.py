@@ -10,7 +10,7 @@ from glob import has_magic
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
-import fsspec
+from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 from fsspec.registry import known_implementations
 
@@ -119,7 +119,7 @@ class Url:
 
     @contextmanager
     def _store(self) -> Iterator[tuple[Any, str]]:
-        store, path = fsspec.url_to_fs(self.text)
+        store, path = url_to_fs(self.text)
         # Other ranks write here too. Lightning shares this instance, and must not answer from an old listing either.
         if store.dircache.use_listings_cache:
             store.dircache.use_listings_cache = False
@@ -136,7 +136,7 @@ def locate(given: str | os.PathLike[str] | Url) -> AnyPath:
     if isinstance(given, Url):
         return given
     if "://" in (text := os.fspath(given)):
-        store, path = fsspec.url_to_fs(text)
+        store, path = url_to_fs(text)
         if not isinstance(store, LocalFileSystem):
             protocol, _, path = text.rpartition("://")
             return Url(f"{protocol}://{'/' * path.startswith('/')}{'/'.join(filter(None, path.split('/')))}")

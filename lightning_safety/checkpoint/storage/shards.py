@@ -14,7 +14,7 @@ from torch.distributed.checkpoint.storage import WriteResult
 from lightning_safety.checkpoint.storage.paths import AnyPath, read_range
 from lightning_safety.checkpoint.storage.pickles import DataUnpickler
 from lightning_safety.checkpoint.storage.streams import Fingerprint, Output, write_file, writing
-from lightning_safety.compat.torch.checkpoint import local_region, place_of, written_at
+from lightning_safety.compat.torch.checkpoint import local_region, place_of, save_archive, written_at
 from lightning_safety.compat.torch.dtensor import local
 from lightning_safety.distributed.host_group import HostGroup
 
@@ -106,8 +106,8 @@ def _write_tensor(tensor: Any, output: Output) -> None:
     if tensor.untyped_storage().nbytes() != tensor.nbytes:  # a view, of which torch would save the whole storage
         tensor = tensor.clone()
     try:
-        torch.save(tensor, output)  # type: ignore[arg-type]
-    except RuntimeError as error:  # which buries a full disk under "unexpected pos"
+        save_archive(tensor, output)
+    except RuntimeError as error:  # torch buries a full disk under "unexpected pos"
         raise error.__context__ if isinstance(error.__context__, OSError) else error from None
 
 

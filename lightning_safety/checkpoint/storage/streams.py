@@ -15,7 +15,7 @@ Fingerprint = dict[str, int]
 
 
 class Output:
-    """As much of a binary stream as ``torch.save`` and ``pickle`` need."""
+    """As much of a binary stream as torch's archive writer needs."""
 
     def __init__(self, stream: IO[bytes], is_on_disk: bool) -> None:
         self.size = self._checksum = self._written_back = 0
@@ -34,9 +34,6 @@ class Output:
             if self._writes_back and self.size - self._written_back >= WRITE_BACK_BYTES:
                 self._start_write_back()
         return len(view)
-
-    def flush(self) -> None:
-        """Closing does that."""
 
     def _start_write_back(self) -> None:
         """Have the disk work while we go on, not only at the final sync. This also frees the cache of what it has."""

@@ -1,7 +1,7 @@
 """The private parts of ``torch.distributed.checkpoint`` and of torch's pickles and tensor subclasses."""
 
+import pickle
 from pathlib import Path
-from pickle import Unpickler
 from types import SimpleNamespace
 from typing import Any, BinaryIO
 
@@ -32,7 +32,7 @@ PICKLED_NAMES = {
 }
 
 
-def load_archive(source: Path | BinaryIO, unpickler: type[Unpickler]) -> Any:
+def load_archive(source: Path | BinaryIO, unpickler: type[pickle.Unpickler]) -> Any:
     """What ``torch.save`` wrote, on the CPU. A file is mapped, not read.
 
     ``torch.load`` would first look at the kind of file, and hand a TorchScript archive to an interpreter.
@@ -42,6 +42,18 @@ def load_archive(source: Path | BinaryIO, unpickler: type[Unpickler]) -> Any:
     )
     with torch.serialization._open_zipfile_reader(str(source) if isinstance(source, Path) else source) as archive:
         return torch.serialization._load(archive, "cpu", SimpleNamespace(Unpickler=unpickler), overall_storage=mapped)
+
+
+def save_archive(tensor: torch.Tensor, stream: Any) -> None:
+    """``torch.save`` without the zip format's checksums, which take most of its time and which no load looks at.
+
+    ``torch.serialization.set_crc32_options`` would also take them from what the program saves in another thread.
+    """
+    archive = torch._C.PyTorchFileWriter(stream, False)  # type: ignore[call-overload]
+    try:
+        torch.serialization._save(tensor, archive, pickle, torch.serialization.DEFAULT_PROTOCOL, False)
+    finally:
+        archive.write_end_of_file()
 
 
 def written_at(piece: MetadataIndex, file: str, offset: int, length: int) -> WriteResult:
