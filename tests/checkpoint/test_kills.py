@@ -132,7 +132,7 @@ def resume_and_check(published, save_last, background):
 def test_after_a_kill_at_any_file_operation_the_newest_whole_checkpoint_is_resumed(
     tmp_path, save_last, background, step, place
 ):
-    root = tmp_path / place
+    (root := tmp_path / place).mkdir()
     operations = ranks.run(2, fit_until_killed, root / "counted", save_last, background, step, None, None)
     assert {"os.remove", "sync"} <= set(operations[0])
     assert ("os.rename" in operations[0]) == (place == "disk")

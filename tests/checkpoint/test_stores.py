@@ -11,7 +11,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 
-from lightning_safety import PreemptionCheckpoint
+from lightning_safety import PreemptionCheckpoint, safety_callbacks
 from lightning_safety.checkpoint.storage import drafts, folder
 from lightning_safety.checkpoint.storage.manifest import MANIFEST, DamagedCheckpointError, Manifest
 from lightning_safety.checkpoint.storage.paths import Url, locate, remove_tree
@@ -92,6 +92,21 @@ def test_a_preempted_run_goes_on_from_a_bucket(bucket, tmp_path):
 @pytest.mark.slow
 def test_a_preempted_run_of_another_strategy_goes_on_from_a_store(store, tmp_path):
     ranks.run(1, preempt_and_requeue, store.url, tmp_path, "auto")
+
+
+def stop_with_all_monitors(root):
+    s3.mount(root)
+    for start in (0, 2):
+        module = Counter(start + 2, lambda _: training.rank() and os.kill(os.getpid(), signal.SIGTERM))
+        with pytest.raises(SystemExit):
+            fit(trainer(*safety_callbacks(), default_root_dir=root, max_steps=9), module)
+        assert module.first_step == start
+    assert steps_in(f"{root}/checkpoints") == {"last.ckpt": 4}
+
+
+@pytest.mark.slow
+def test_all_monitors_work_with_a_bucket_as_the_default_root(bucket):
+    ranks.run(2, stop_with_all_monitors, bucket)
 
 
 def take_over_from_another_strategy(root):

@@ -79,7 +79,7 @@ def save_last(trainer: Trainer) -> str:
         "epoch": torch.tensor(trainer.current_epoch),
         "step": torch.tensor(trainer.global_step),
     }
-    own = trainer.strategy.broadcast(_own_names(trainer, callback) if trainer.is_global_zero else None)
+    own = trainer.strategy.broadcast(_own_names(trainer, callback) if trainer.is_global_zero else [])
     for version in itertools.chain([None], itertools.count(callback.STARTING_VERSION)):
         path = callback.format_checkpoint_name(figures, callback.CHECKPOINT_NAME_LAST, version)
         if canonical(locate(path)) in own or not callback.file_exists(path, trainer):

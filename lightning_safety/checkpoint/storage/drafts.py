@@ -187,8 +187,10 @@ def _is_abandoned(draft: AnyPath) -> bool:
         case [_, machine, pid] if pid.isdecimal():
             if machine == _machine() and not _is_running(int(pid)):
                 return True
-            in_place = target.glob(_data_name(draft)) if (target := _target_of(draft)) else []
-            return time.time() - max(map(changed_at, [draft, *in_place])) > ABANDONED_AFTER
+            written = [draft]
+            if target := _target_of(draft):
+                written += target.glob(_data_name(draft))
+            return time.time() - max(map(changed_at, written)) > ABANDONED_AFTER
     return True
 
 

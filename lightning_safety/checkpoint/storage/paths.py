@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from glob import has_magic
 from pathlib import Path, PurePosixPath
-from typing import IO, Any
+from typing import Any, BinaryIO
 
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
@@ -80,7 +80,7 @@ class Url:
                     yield from entry.glob(rest) if rest else [entry]
 
     @contextmanager
-    def open(self, mode: str) -> Iterator[IO[bytes]]:
+    def open(self, mode: str) -> Iterator[BinaryIO]:
         """A stream that is written cannot seek, and its bytes appear only when it is closed."""
         with self._store() as (store, path):
             stream = store.open(path, mode)
@@ -194,7 +194,7 @@ def remove_tree(path: AnyPath) -> None:
 
 
 class _Stream:
-    def __init__(self, stream: IO[bytes]) -> None:
+    def __init__(self, stream: BinaryIO) -> None:
         self._stream = stream
 
     def __getattr__(self, name: str) -> Any:

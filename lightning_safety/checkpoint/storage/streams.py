@@ -30,7 +30,8 @@ class Output:
         for start in range(0, len(view), BLOCK_BYTES):
             block = view[start : start + BLOCK_BYTES]
             self._checksum = zlib.crc32(block, self._checksum)
-            self.size += self._stream.write(block)
+            self._stream.write(block)
+            self.size += len(block)
             if self._writes_back and self.size - self._written_back >= WRITE_BACK_BYTES:
                 self._start_write_back()
         return len(view)

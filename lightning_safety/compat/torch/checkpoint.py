@@ -49,7 +49,7 @@ def save_archive(tensor: torch.Tensor, stream: Any) -> None:
 
     ``torch.serialization.set_crc32_options`` would also take them from what the program saves in another thread.
     """
-    archive = torch._C.PyTorchFileWriter(stream, False)  # type: ignore[call-overload]
+    archive = torch._C.PyTorchFileWriter(stream, False)
     try:
         torch.serialization._save(tensor, archive, pickle, torch.serialization.DEFAULT_PROTOCOL, False)
     finally:
