@@ -107,6 +107,7 @@ def stop_with_all_monitors(root):
 @pytest.mark.slow
 def test_all_monitors_work_with_a_bucket_as_the_default_root(bucket):
     ranks.run(2, stop_with_all_monitors, bucket)
+    assert "://" in bucket or list(locate(bucket).glob("crash_reports/*/rank1.json"))
 
 
 def take_over_from_another_strategy(root):
