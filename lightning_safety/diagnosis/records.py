@@ -53,9 +53,12 @@ class Record:
 
     def write(self, folder: Path) -> None:
         """Replace the file in one move, so that a kill never leaves half of it."""
-        draft = folder / f"rank{self.rank}.draft"
-        draft.write_text(json.dumps(vars(self), indent=1), encoding="utf-8")
-        draft.replace(folder / f"rank{self.rank}.json")
+        draft, file = folder / f"rank{self.rank}.draft", folder / f"rank{self.rank}.json"
+        draft.write_text(text := json.dumps(vars(self), indent=1), encoding="utf-8")
+        try:
+            draft.replace(file)
+        except OSError:  # a mounted bucket has no renames, but uploads a file whole
+            file.write_text(text, encoding="utf-8")
 
     def process(self) -> psutil.Process | None:
         """The rank's process, if it is alive on this host and its id has not passed to another."""

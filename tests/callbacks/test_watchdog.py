@@ -15,7 +15,7 @@ from lightning_safety.callbacks import watchdog
 from lightning_safety.callbacks._shared import recorder
 from lightning_safety.callbacks._shared.recording import recorder_of
 from lightning_safety.callbacks.watchdog import Watchdog
-from lightning_safety.checkpoint.storage import folder as storage
+from lightning_safety.checkpoint.storage import streams as storage
 from lightning_safety.diagnosis.records import Record, read_run
 from tests.callbacks import planted
 from tests.callbacks.planted import evidence, fit, verdict

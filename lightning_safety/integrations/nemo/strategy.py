@@ -1,6 +1,5 @@
 """Our strategy, taught the habits of NeMo's automodel, its checkpoint callback and its ``AutoResume``."""
 
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ from lightning.pytorch.utilities.types import STEP_OUTPUT
 from torch import Tensor
 from typing_extensions import override
 
+from lightning_safety.checkpoint.storage.paths import AnyPath
 from lightning_safety.compat.nemo import given_arguments, is_automodel
 from lightning_safety.compat.transformers.models import IGNORE_INDEX
 from lightning_safety.integrations.nemo.lora import describe_adapter
@@ -18,10 +18,10 @@ from lightning_safety.strategies.checkpointing import Checkpoints, PathLike
 
 class _AutomodelCheckpoints(Checkpoints):
     @override
-    def _path(self, filepath: PathLike) -> Path:
+    def _path(self, filepath: PathLike) -> AnyPath:
         """NeMo names a checkpoint ``x.ckpt``, and then looks for it at ``x``."""
         path = super()._path(filepath)
-        return path if path.exists() else path.with_name(path.name.removesuffix(".ckpt"))
+        return path if path.exists() else path.parent / path.name.removesuffix(".ckpt")
 
     @override
     def _describe_models(self) -> list[dict[str, Any]]:
