@@ -31,10 +31,10 @@ def _reduce(tensor: DTensor) -> Any:
     if tensor.device_mesh in _meshes and local(tensor).numel() < tensor.numel() and caller not in HARMLESS_CALLERS:
         warnings.warn(
             "This saves only this rank's shard of each tensor: fsdp2_safe has split the weights and the optimizer "
-            "state over the ranks. Call trainer.save_checkpoint(path) on every rank, and `lightning-safety export` for "
-            "a Hugging Face folder. For one file, call torch.distributed.checkpoint.state_dict.get_model_state_dict("
-            "module, options=StateDictOptions(full_state_dict=True, cpu_offload=True)) on every rank, and save rank "
-            "0's result.",
+            "state over the ranks. Call trainer.save_checkpoint(path) on every rank, or model.save_pretrained(folder) "
+            "for a Hugging Face folder. For one file, call torch.distributed.checkpoint.state_dict."
+            "get_model_state_dict(module, options=StateDictOptions(full_state_dict=True, cpu_offload=True)) on every "
+            "rank, and save rank 0's result.",
             stacklevel=2,
         )
     return tensor.__reduce_ex__(2)

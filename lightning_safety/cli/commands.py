@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from lightning_safety.parallel.options import Options
 
 PROGRAM = "lightning-safety"
+_SHORT_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+DTYPES = (*_SHORT_DTYPES.values(), *_SHORT_DTYPES)
 
 
 def run_command(arguments: Sequence[str] | None) -> int:
@@ -46,8 +48,10 @@ def _parser() -> ArgumentParser:
     _add_model_and_layout(check)
 
     export = command("export", _export, "Turn a checkpoint into a folder that transformers or PEFT loads.")
-    export.add_argument("checkpoint", type=Path, metavar="CHECKPOINT", help="a folder such as last.ckpt")
-    export.add_argument("out", type=Path, metavar="OUT", help="a new or empty folder")
+    export.add_argument("checkpoint", metavar="CHECKPOINT", help="a folder such as last.ckpt, or its URL")
+    export.add_argument("out", metavar="OUT", help="a new or empty folder, or its URL")
+    export.add_argument("--dtype", choices=DTYPES, metavar="NAME", help="cast to bfloat16, float16 or float32")
+    export.add_argument("--merge", action="store_true", help="merge an adapter into its base, and write that model")
 
     logs = command("diagnose", _diagnose, "Name the root cause of a failed job, from its logs or its folder.")
     logs.add_argument("paths", nargs="*", type=Path, metavar="PATH", help="a log, a folder, or - for standard input")
@@ -101,9 +105,13 @@ def _export(arguments: Namespace) -> int:
     from lightning_safety.checkpoint.storage.manifest import DamagedCheckpointError
 
     try:
-        export(arguments.checkpoint, arguments.out)
+        export(
+            arguments.checkpoint, arguments.out, _SHORT_DTYPES.get(arguments.dtype, arguments.dtype), arguments.merge
+        )
     except DamagedCheckpointError as error:
         return _complain(error, status=1)
+    except ImportError as error:  # of a store's library, or of PEFT
+        return _complain(error, status=2)
     return 0
 
 

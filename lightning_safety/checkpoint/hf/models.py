@@ -2,16 +2,18 @@
 
 import json
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
-from lightning_safety.compat.transformers.models import named_models
-from lightning_safety.compat.transformers.weights import dtype_argument
+from lightning_safety.compat.peft import is_adapted_layer, is_peft_model
+from lightning_safety.compat.transformers.models import is_model, named_models
+from lightning_safety.compat.transformers.weights import dtype_argument, loaded_revision
 
 MODELS = "models.json"
 
@@ -27,10 +29,11 @@ def describe_models(module: nn.Module) -> list[dict[str, Any]]:
         adapters = getattr(model, "peft_config", None)
         parts = [_adapter(model, adapter) for adapter in adapters] if adapters else [_whole(model)]
         for adapter, part in zip(adapters or [""], parts, strict=True):
-            tensors = {key: canonical.get(prefix + own, prefix + own) for key, own in part["tensors"].items()}
+            for entry in filter(None, (part, part.get("base"))):
+                entry["tensors"] = {k: canonical.get(prefix + own, prefix + own) for k, own in entry["tensors"].items()}
             is_trained = any(parameter.requires_grad for parameter in model.parameters())
             label = f"{prefix}{adapter}" if len(parts) > 1 else name
-            descriptions.append(part | {"name": label, "trained": is_trained, "tensors": tensors, "outside": outside})
+            descriptions.append(part | {"name": label, "trained": is_trained, "outside": outside} | _source(model))
     return descriptions
 
 
@@ -40,32 +43,52 @@ def canonical_names(module: nn.Module) -> dict[str, str]:
     return {name: first.setdefault(id(p), name) for name, p in module.named_parameters(remove_duplicate=False)}
 
 
+def tied_copies(model: Any) -> dict[str, str]:
+    """The names that the model's files leave out, each with the name that has its values.
+
+    Ties that the config declares are made again on loading. Others would be lost, so each of their names is stored.
+    """
+    if not getattr(model.config.get_text_config(decoder=True), "tie_word_embeddings", False):
+        return {}
+    return {name: first for name, first in canonical_names(model).items() if name != first}
+
+
+def _source(model: Any) -> dict[str, Any]:
+    """Where the model was loaded from, which is where its tokenizer lies."""
+    if not (name := getattr(getattr(model, "config", None), "name_or_path", "")):
+        return {}
+    name = str(Path(name).absolute()) if Path(name).is_dir() else name
+    return {"source": {"name": name, "revision": loaded_revision(model.config)}}
+
+
 def _unsharded_class(model: Any) -> type:
     return next(kind for kind in type(model).__mro__ if not issubclass(kind, FSDPModule))
 
 
-def _whole(model: Any) -> dict[str, Any]:
+def config_files(model: Any) -> dict[str, Any]:
+    """The contents of the JSON files that go with a model's weights, by name."""
     sizes: Counter[torch.dtype] = Counter()
     for parameter in model.parameters():
         sizes[parameter.dtype] += parameter.numel()
     # Master weights are exported as they are, and transformers would round them to the type that the config names.
     trained = {parameter.dtype for parameter in model.parameters() if parameter.requires_grad}
     dtype = max(trained or sizes, key=sizes.__getitem__)
-    config = _with_dtype(json.loads(model.config.to_json_string()), str(dtype).removeprefix("torch."))
+    config = with_dtype(json.loads(model.config.to_json_string()), str(dtype).removeprefix("torch."))
     files = {"config.json": config | {"architectures": [_unsharded_class(model).__name__]}}
     if model.can_generate() and model.generation_config is not None:
         files["generation_config.json"] = json.loads(model.generation_config.to_json_string())
-    canonical = canonical_names(model)
-    names = [name for name, value in model.state_dict().items() if isinstance(value, torch.Tensor)]
-    # Ties that the config declares are made again on loading. Others would be lost, so each name gets a copy.
-    if getattr(model.config.get_text_config(decoder=True), "tie_word_embeddings", False):
-        names = [name for name in names if canonical.get(name, name) == name]
-    return {"kind": "model", "files": files, "tensors": {name: name for name in names}}
+    return files
 
 
-def _with_dtype(config: Mapping[str, Any], dtype: str) -> dict[str, Any]:
+def _whole(model: Any) -> dict[str, Any]:
+    copies = tied_copies(model)
+    names = [name for name, value in model.state_dict().items() if torch.is_tensor(value) and name not in copies]
+    return {"kind": "model", "files": config_files(model), "tensors": {name: name for name in names}}
+
+
+def with_dtype(config: Mapping[str, Any], dtype: str) -> dict[str, Any]:
     parts = {
-        key: _with_dtype(part, dtype) for key, part in config.items() if isinstance(part, dict) and "model_type" in part
+        key: with_dtype(part, dtype) for key, part in config.items() if isinstance(part, dict) and "model_type" in part
     }
     return {**config, **parts, dtype_argument(): dtype}
 
@@ -89,7 +112,17 @@ def _adapter(model: Any, adapter: str) -> dict[str, Any]:
     if len(model.peft_config) == 1:  # PEFT leaves out base weights that the user has unfrozen, but it does load them
         trained = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
         tensors |= {prefix + name: name for name in sorted(trained.difference(tensors.values()))}
-    return {"kind": "adapter", "files": {"adapter_config.json": config}, "tensors": tensors}
+    base = _base(model, adapter, stand_ins)
+    return {"kind": "adapter", "files": {"adapter_config.json": config}, "tensors": tensors, "base": base}
+
+
+def _base(model: Any, adapter: str, names: Iterable[str]) -> dict[str, Any] | None:
+    """What ``export --merge`` needs: the model under the adapter, and its weights with the adapter's among them."""
+    base, prefix = (model.get_base_model(), "base_model.model.") if is_peft_model(model) else (model, "")
+    if not is_model(base) or any(is_adapted_layer(part) and part.merged for part in base.modules()):
+        return None
+    tensors = {name.removeprefix(prefix): name for name in names if name.startswith(prefix)}
+    return {"adapter": adapter, "files": config_files(base), "tensors": tensors}
 
 
 def _embeddings_changed(model: Any) -> bool:

@@ -4,6 +4,7 @@ Version 4 renames keys. Version 5 also fuses, splits and transposes tensors.
 """
 
 import copy
+import inspect
 import re
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
@@ -17,7 +18,7 @@ Read = Callable[[], torch.Tensor]
 Source = tuple[torch.Tensor, Read]  # a meta tensor of the right shape and type, and how to get its values
 # Arguments of from_pretrained that mean nothing to a model that is built from its config.
 LOADER_OPTIONS = ("low_cpu_mem_usage", "name_or_path", "use_safetensors", "weights_only", "_commit_hash", "_from_auto")
-_PEFT_WRAPPERS = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?=\.)")
+_PEFT_WRAPPERS = re.compile(r"\.(base_layer|original_module|token_adapter|modules_to_save\.[^.]+)(?=\.)")
 
 
 def converts_weights() -> bool:
@@ -111,7 +112,33 @@ def float32_names(model: Any, names: Iterable[str], dtype: torch.dtype) -> list[
         return []
     either = "|".join(pattern.replace("*", ".*") for pattern in patterns)
     rule = re.compile(either if converts_weights() else rf"(^|\.)({either})($|\.)")
-    return [name for name in names if rule.search(_PEFT_WRAPPERS.sub("", name))]
+    return [name for name in names if rule.search(without_adapters(name))]
+
+
+def without_adapters(name: str) -> str:
+    """What a weight is called once PEFT's wrappers are gone."""
+    return _PEFT_WRAPPERS.sub("", name)
+
+
+def never_saved(model: Any) -> list[str]:
+    return list(model._keys_to_ignore_on_save or [])
+
+
+def saves_an_adapter(model: Any) -> bool:
+    """Whether ``add_adapter`` or ``load_adapter`` has made ``save_pretrained`` write the adapter alone."""
+    return getattr(model, "_hf_peft_config_loaded", False)
+
+
+def loaded_revision(config: Any) -> str | None:
+    """The commit on the Hub that the model came from, in the releases that keep it."""
+    return getattr(config, "_commit_hash", None)
+
+
+def save_parameters() -> dict[str, inspect.Parameter]:
+    """Those of ``save_pretrained``, whose order and defaults change between releases."""
+    from transformers import PreTrainedModel
+
+    return dict(list(inspect.signature(PreTrainedModel.save_pretrained).parameters.items())[1:])
 
 
 def may_be_missing(model: Any) -> list[str]:
