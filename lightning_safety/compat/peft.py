@@ -28,6 +28,12 @@ def is_wrapper(module: object) -> bool:
     return is_adapted_layer(module) or _is_a(module, "peft.utils.other", "AuxiliaryTrainingWrapper")
 
 
+def is_unloaded(model: Any) -> bool:
+    """Whether no adapter is left in the model, though its ``peft_config`` may be. Prompt tuning never had a wrapper."""
+    uses_wrappers = is_tuner(model.base_model) if is_peft_model(model) else True
+    return uses_wrappers and not any(map(is_wrapper, model.modules()))
+
+
 def merged(wrapper: Any) -> nn.Module:
     """What ``merge_and_unload`` puts in a wrapper's place."""
     if hasattr(wrapper, "unload_and_optionally_merge_module"):

@@ -20,6 +20,7 @@ from transformers import AutoModelForCausalLM
 from transformers.utils import hub
 
 from lightning_safety import safety_callbacks
+from lightning_safety.checkpoint.hf.export import export
 from lightning_safety.distributed import rendezvous
 from lightning_safety.distributed.sync_check import RanksOutOfStep
 from tests.support import models, ranks, training
@@ -321,6 +322,23 @@ def fused(root):
     torch.testing.assert_close(output.loss.cpu(), expected)
 
 
+def checkpoint_after_merging(root):
+    trainer = fitted(module := Module(adapter=lora()))
+    merged = module.model.merge_and_unload()
+    merged.save_pretrained(root / "saved")
+    trainer.save_checkpoint(root / "wrapped.ckpt")
+    module.model = merged
+    trainer.save_checkpoint(root / "bare.ckpt")
+
+
+@pytest.mark.slow
+def test_a_checkpoint_of_a_merged_model_is_exported_as_a_whole_model(tmp_path):
+    ranks.run(2, checkpoint_after_merging, tmp_path)
+    for name in ("wrapped", "bare"):
+        export(tmp_path / f"{name}.ckpt", tmp_path / name)
+        torch.testing.assert_close(tensors_in(tmp_path / name), tensors_in(tmp_path / "saved"), rtol=0, atol=0)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("case", [injected, fused])
 def test_an_adapter_of_transformers_own_is_saved_and_a_merged_head_keeps_its_fused_loss(tmp_path, case):
@@ -329,8 +347,8 @@ def test_an_adapter_of_transformers_own_is_saved_and_a_merged_head_keeps_its_fus
 
 def save_and_merge(root, layout):
     torch.compile = partial(torch.compile, backend="aot_eager")  # which traces and guards, but writes no code
-    save_after_fit(root / "model", layout, vocab_size=97, intermediate_size=50)
-    merge_and_go_on(root / "merged", layout, lora(), intermediate_size=50)
+    save_after_fit(root / "model", layout, vocab_size=97, intermediate_size=52)
+    merge_and_go_on(root / "merged", layout, lora(), intermediate_size=52)
 
 
 @pytest.mark.slow

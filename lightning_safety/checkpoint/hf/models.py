@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
-from lightning_safety.compat.peft import is_adapted_layer, is_peft_model
+from lightning_safety.compat.peft import is_adapted_layer, is_peft_model, is_unloaded
 from lightning_safety.compat.transformers.models import is_model, named_models
 from lightning_safety.compat.transformers.weights import dtype_argument, loaded_revision
 
@@ -26,7 +26,9 @@ def describe_models(module: nn.Module) -> list[dict[str, Any]]:
     outside = [name for name, p in module.named_parameters() if p.requires_grad and id(p) not in inside]
     for name, model in models:
         prefix = f"{name}." if name else ""
-        adapters = getattr(model, "peft_config", None)
+        adapters = None if is_unloaded(model) else getattr(model, "peft_config", None)
+        if is_peft_model(model) and not adapters:
+            prefix, model = f"{prefix}base_model.model.", model.get_base_model()
         parts = [_adapter(model, adapter) for adapter in adapters] if adapters else [_whole(model)]
         for adapter, part in zip(adapters or [""], parts, strict=True):
             for entry in filter(None, (part, part.get("base"))):

@@ -7,7 +7,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from lightning_safety.checkpoint.hf.sharded.gathering import Ranks, whole
-from lightning_safety.compat.peft import hand_on_hooks, is_wrapper
+from lightning_safety.compat.peft import hand_on_hooks, is_unloaded, is_wrapper
 from lightning_safety.compat.torch.dtensor import local, own_part
 from lightning_safety.compat.transformers.models import is_model
 from lightning_safety.parallel.wrapping import Forward, wrap, wrappers_of
@@ -24,7 +24,7 @@ def on_all_ranks(ranks: Ranks, tuner: Any, stock: Forward, /, *args: Any, **kwar
                 if is_wrapper(old) and (new := getattr(parent, name)) is not old:
                     hand_on_hooks(old, new, "lightning_safety")  # such as tensor parallelism's collectives
                     wrap(new, *wrappers_of(old))
-            if is_model(tuner.model) and not any(map(is_wrapper, tuner.model.modules())):
+            if is_model(tuner.model) and is_unloaded(tuner.model):
                 _note_untied(tuner.model)
 
 

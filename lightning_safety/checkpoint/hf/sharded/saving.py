@@ -68,7 +68,7 @@ def _save_model(model: Any, stock: Forward, options: dict[str, Any], state: Tens
     folder, variant = Path(options["save_directory"]), options.get("variant")
     folder.mkdir(parents=True, exist_ok=True)
     # An earlier save in this folder stays whole until the new files are.
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as name:
+    with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as name:
         draft = Path(name)
         with intercepted(logging, "tqdm", lambda bar, *args, **kwargs: bar(*args, **kwargs | {"disable": True})):
             stock(draft, state_dict={})
