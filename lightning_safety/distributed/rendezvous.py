@@ -28,7 +28,7 @@ from lightning_safety.distributed.sync_check import RanksOutOfStep
 log = logging.getLogger(__name__)
 
 PATIENCE_SECONDS = 60  # of rank 0, with a rank that might still come
-_REMINDER_SECONDS, _POST_SECONDS, _POLL_SECONDS = 10, 0.5, 0.02
+_REMINDER_SECONDS, _POST_SECONDS, _POLL_SECONDS = 10.0, 0.5, 0.02
 _ALL_CAME, _ENDED = "all came", "ended"
 
 

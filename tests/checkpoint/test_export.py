@@ -299,3 +299,13 @@ def test_tensors_of_odd_sizes_and_mixed_types_are_stored_aligned(tmp_path):
     content = (tmp_path / "model.safetensors").read_bytes()
     header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
     assert not any(header[name]["data_offsets"][0] % value.itemsize for name, value in values.items())
+
+
+@pytest.mark.slow
+def test_a_merged_export_goes_from_one_place_in_s3_to_another(trained, tmp_path, store):
+    bucket = fsspec.filesystem("s3")
+    bucket.put(str(trained[0] / "lora.ckpt"), f"{store.url}/run.ckpt", recursive=True)
+    assert main(["export", f"{store.url}/run.ckpt", f"{store.url}/out", "--merge"]) == 0
+    bucket.get(f"{store.url}/out", str(tmp_path / "out"), recursive=True)
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    torch.testing.assert_close(model(TOKENS).logits, torch.tensor(trained[1]["lora"]), rtol=0, atol=1e-4)

@@ -51,7 +51,7 @@ def export(checkpoint: Place, out: Place, dtype: str | None = None, merge: bool 
             _export_model(model, shards, folder / model["name"] if len(models) > 1 else folder, dtype)
     except BaseException:  # half an export would load wrongly, and stand in the way of the next
         with suppress(OSError):  # a store that has failed may do so again, and the first error is the one to tell
-            for entry in list(folder.iterdir()):
+            for entry in list[AnyPath](folder.iterdir()):
                 remove_tree(entry)
             if not existed:
                 folder.rmdir()

@@ -114,8 +114,8 @@ def _adapter(model: Any, adapter: str) -> dict[str, Any]:
     if len(model.peft_config) == 1:  # PEFT leaves out base weights that the user has unfrozen, but it does load them
         trained = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
         tensors |= {prefix + name: name for name in sorted(trained.difference(tensors.values()))}
-    base = _base(model, adapter, stand_ins)
-    return {"kind": "adapter", "files": {"adapter_config.json": config}, "tensors": tensors, "base": base}
+    files = {"adapter_config.json": config}
+    return {"kind": "adapter", "files": files, "tensors": tensors, "base": _base(model, adapter, stand_ins)}
 
 
 def _base(model: Any, adapter: str, names: Iterable[str]) -> dict[str, Any] | None:

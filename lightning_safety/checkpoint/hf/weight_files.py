@@ -40,7 +40,7 @@ def write_weights(
     """Write one file, or several and their index, under the names that transformers looks for."""
     metas, values = dict(weights.stored(weights.metas.__getitem__)), weights.stored(weights.read)
     parts = list(pack(((name, meta.nbytes) for name, meta in metas.items()), file_bytes))
-    infix, index = f".{variant}" if variant else "", {}
+    infix, index = f".{variant}" if variant else "", dict[str, str]()
     size = sum(meta.nbytes for meta in metas.values())
     with tqdm(total=size, desc=title, unit="B", unit_scale=True, delay=1) as progress:
         for number, names in enumerate(parts, start=1):

@@ -64,7 +64,7 @@ class Ranks:
         return self._hosts.gather(result)[0]
 
     @contextmanager
-    def _lending(self, shards: Tensors) -> Iterator[None]:
+    def _lending(self, shards: Mapping[str, torch.Tensor]) -> Iterator[None]:
         self._lent, tensors = shards, list(shards.values())
         with self._hosts.fail_together():
             try:
