@@ -26,7 +26,13 @@ def wrap(module: nn.Module, *wrappers: Wrapper, method: str = "forward") -> None
     def outer(*args: Any, **kwargs: Any) -> Any:
         return chain(*args, **kwargs)
 
+    vars(outer)["wrappers"] = (*wrappers, *getattr(original, "wrappers", ()))
     setattr(module, method, outer)
+
+
+def wrappers_of(module: nn.Module) -> tuple[Wrapper, ...]:
+    """All that ``wrap`` has put around the module's forward, the outermost first."""
+    return getattr(module.forward, "wrappers", ())
 
 
 def around(module: nn.Module, method: str = "forward") -> Callable[[Wrapper], None]:

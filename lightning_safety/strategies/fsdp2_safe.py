@@ -21,6 +21,7 @@ from typing_extensions import override
 
 from lightning_safety.checkpoint.contents import WEIGHTS
 from lightning_safety.checkpoint.hf.pretrained import streaming
+from lightning_safety.checkpoint.hf.sharded.methods import adapt_methods
 from lightning_safety.checkpoint.load import set_weights
 from lightning_safety.checkpoint.optimizer import optimizer_state
 from lightning_safety.compat.lightning.checkpoints import route_through
@@ -181,6 +182,7 @@ class FSDP2SafeStrategy(LaunchingStrategy):
             shard_device = torch.device("cpu") if options.cpu_offload else self.root_device
             with cli_optimizer_follows(module), self._checkpoints.pretrained_weights_follow(shard_device):
                 prepared = preparation.prepare(module, self._mesh, options, self._verify)
+            adapt_methods(module, prepared.session, self._timeout)
             if options.fused_loss:
                 try_losses(module, self._mesh)
             lines += prepared.session.summary + prepared.proofs
