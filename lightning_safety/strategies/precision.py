@@ -1,22 +1,25 @@
 """From the loss to the optimizer step: weighting, loss scaling, clipping and skipping, the same on every rank."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.plugins.precision import Precision
+from lightning.pytorch.utilities import rank_zero_warn
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.optim import LBFGS, Optimizer
 from typing_extensions import override
 
 from lightning_safety.compat.lightning.trainer import before_optimizer_step
 from lightning_safety.compat.torch.autograd import was_unscaled
 from lightning_safety.compat.torch.gradients import one_mesh_per_group
+from lightning_safety.compat.torch.whole_tensors.in_step import computing_with_shards
 from lightning_safety.measure.gradients import GradientNorms, gradient_norms
 from lightning_safety.parallel.loss.weighting import Window, local_gradients, scale_gradients
+from lightning_safety.parallel.optimizers.kinds import admit, family
 from lightning_safety.parallel.runtime.session import Session
 from lightning_safety.strategies import remedies
 
@@ -36,6 +39,19 @@ class ShardedPrecision(Precision):
         self._module, self._session, self.saves_in_foreground = module, session, False
         self.options = session.options  # for crash records
         self.window = Window(session.mesh)
+        self._admitted: list[Optimizer] = []
+
+    def admit(self, optimizers: Iterable[Optimizer]) -> list[str]:
+        """Get new optimizers ready for shards, or warn of them, or refuse them. Returns lines for the start-up."""
+        lines = []
+        for optimizer in optimizers:
+            if optimizer not in self._admitted:
+                verdict = admit(optimizer)
+                self._admitted.append(optimizer)
+                lines += verdict.notes
+                for warning in verdict.warnings:
+                    rank_zero_warn(warning)
+        return lines
 
     @override
     def convert_input(self, data: Any) -> Any:
@@ -58,12 +74,16 @@ class ShardedPrecision(Precision):
     @override
     def optimizer_step(self, optimizer: Any, model: LightningModule, closure: Callable[[], Any], **kwargs: Any) -> Any:  # type: ignore[override]
         def evaluate() -> Any:
+            self.window.last_factor = None
             loss = closure()
+            if isinstance(optimizer, LBFGS) and (factor := self.window.last_factor) is not None:
+                loss = torch.where(factor > 0, loss * factor, 0)  # it searches along the loss that has these gradients
             self.unscale_gradients(optimizer)
             with remedies.if_shards_fail(remedies.SHARDS):
                 before_optimizer_step(self, model, optimizer)
             return loss
 
+        self.admit([optimizer])  # a callback may have brought it
         self._skipping = False
         pending = [evaluate()]
         if self.scaler is not None:
@@ -73,7 +93,10 @@ class ShardedPrecision(Precision):
         if self._skipping:
             return pending[0]
         # The step can only be left out once the gradients are known, so the closure's first result is ready-made.
-        with one_mesh_per_group(optimizer), remedies.if_shards_fail(remedies.OPTIMIZER):
+        with computing_with_shards(None), remedies.if_shards_fail(remedies.OPTIMIZER), ExitStack() as regrouped:
+            for member in family(optimizer):
+                if len(family(member)) == 1:
+                    regrouped.enter_context(one_mesh_per_group(member))
             return optimizer.step(closure=lambda: pending.pop() if pending else evaluate(), **kwargs)
 
     def gradient_norms(self) -> GradientNorms:

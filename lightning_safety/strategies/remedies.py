@@ -1,7 +1,7 @@
 """Remedies for the errors of code that takes sharded tensors for plain ones."""
 
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -16,19 +16,13 @@ SHARDS = (
     "parameter.grad.full_tensor(), on every rank. Make your own copies of weights after sharding, as in on_fit_start."
 )
 OPTIMIZER = (
-    "The optimizer cannot step sharded weights. Use one that works element by element, such as AdamW or SGD; "
-    "cpu_offload=True keeps its state off the device."
+    "The optimizer's code cannot step sharded weights. Use one of torch.optim, transformers' Adafactor or torchao's "
+    "AdamW8bit, or build yours on them."
 )
 PENALTY = (
-    "The loss was computed from sharded weights, as by a penalty over self.parameters(). Use the optimizer's "
-    "weight_decay, or add the penalty's gradient to parameter.grad in on_before_optimizer_step."
+    "The loss has a term that was computed from sharded weights outside the step, as in a hook. Compute it in "
+    "training_step."
 )
-
-
-def refuse_adafactor(optimizers: Iterable[torch.optim.Optimizer]) -> None:
-    """Others that cannot step shards fail when they try. On torch 2.7 this one takes a wrong step instead."""
-    if any(isinstance(optimizer, torch.optim.Adafactor) for optimizer in optimizers):
-        raise ValueError(f"{OPTIMIZER} Adafactor works on whole rows and columns.")
 
 
 @contextmanager

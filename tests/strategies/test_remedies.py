@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from transformers.optimization import Adafactor
 
 from lightning_safety.strategies import remedies
 from tests.support import parity, ranks
@@ -45,9 +44,15 @@ class ClipsAfterManualBackward(Manual, ClipsAfterBackward):
     pass
 
 
-class FactorsInTheStep(Manual):
+class Flattens(torch.optim.SGD):
+    def step(self, closure):
+        closure()
+        torch.cat([parameter.grad.flatten() for parameter in self.param_groups[0]["params"]])
+
+
+class FlattensInTheStep(Manual):
     def configure_optimizers(self):
-        return Adafactor(self.parameters())
+        return Flattens(self.parameters())
 
 
 class FailsInTheModel(Base):
@@ -63,7 +68,7 @@ def fail_in_every_way():
         (ClipsAfterBackward, remedies.SHARDS),
         (ClipsInTheStep, remedies.SHARDS),
         (ClipsAfterManualBackward, remedies.SHARDS),
-        (FactorsInTheStep, remedies.OPTIMIZER),
+        (FlattensInTheStep, remedies.OPTIMIZER),
     ]:
         with pytest.raises(RuntimeError, match="The error was") as failure:
             parity.trainer(TP).fit(kind(), batches())

@@ -4,13 +4,14 @@ torch takes ``x.data = y`` without an error, but leaves the local part of ``x`` 
 leaves no trace, so nobody could tell that a gathered copy of ``x`` has gone stale.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
 _STOCK: Any = vars(torch._C.TensorBase)["data"]
 _records: WeakValueDictionary[int, Any] = WeakValueDictionary()  # FSDP's, by the id of their shard
@@ -27,11 +28,38 @@ def own_part(whole: Tensor, like: DTensor, dims: Iterable[int] | None = None) ->
     return whole
 
 
-def spread_like(whole: Tensor, like: DTensor) -> DTensor:
+def spread_like(whole: Tensor, like: DTensor, dtype: torch.dtype | None = None) -> DTensor:
     """A tensor that all ranks have, as a DTensor with the layout and the device of another. It sends nothing."""
-    spread = torch.empty_like(like, requires_grad=False)
+    spread = torch.empty_like(like, dtype=dtype, requires_grad=False)
     spread._local_tensor.copy_(own_part(whole.detach(), like))  # type: ignore[attr-defined]
     return spread  # type: ignore[return-value]
+
+
+def laid_out_like(tensor: Tensor, like: Tensor) -> Tensor:
+    """The same values, spread as another tensor is. A collective call, unless they are so already."""
+    if not isinstance(like, DTensor):
+        return full(tensor)
+    is_alike = isinstance(tensor, DTensor) and (tensor.device_mesh, tensor.placements) == (
+        like.device_mesh,
+        like.placements,
+    )
+    return tensor if is_alike else spread_like(full(tensor), like, tensor.dtype)
+
+
+def as_gradient(whole: Tensor, of: DTensor) -> DTensor:
+    """A tensor that all ranks have, as the gradient of a DTensor in any layout that an operator may have given it."""
+    dims = [p.dim for p in of.placements if hasattr(p, "dim") and not hasattr(p, "split_factor")]  # type: ignore[attr-defined]
+    is_as_fsdp_cuts = len(set(dims)) == len(dims) and not hasattr(of.placements[-1], "split_factor")
+    if is_as_fsdp_cuts and not any(placement.is_partial() for placement in of.placements):
+        return spread_like(whole, of)
+    return DTensor.from_local(whole, of.device_mesh, [Replicate()] * of.device_mesh.ndim)
+
+
+def with_local(like: DTensor, part: Tensor, shape: Sequence[int] | None = None) -> DTensor:
+    """A DTensor that is spread as another is, around this rank's part. ``from_local`` would undo an offload."""
+    stride = like.stride() if shape is None else torch.empty(shape, device="meta").stride()
+    meta = TensorMeta(like.shape if shape is None else torch.Size(shape), stride, part.dtype)
+    return DTensor(part, DTensorSpec(like.device_mesh, like.placements, tensor_meta=meta), requires_grad=False)
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -69,10 +97,8 @@ def _set_data(self: DTensor, new: Tensor) -> None:
             f"A sharded parameter of {tuple(self.shape)} in {self.dtype} cannot take .data of {tuple(new.shape)} in "
             f"{new.dtype}. Change shapes and dtypes before the module is sharded: in __init__ or configure_model."
         )
-    if not (isinstance(new, DTensor) and (new.device_mesh, new.placements) == (self.device_mesh, self.placements)):
-        new = spread_like(full(new), self)
     # The old contents are let go of, not overwritten: the caller may keep them, to put them back later.
-    part = new._local_tensor.detach().to(self._local_tensor.device)
+    part = local(laid_out_like(new, self)).to(self._local_tensor.device)
     self._local_tensor = part if record is None else _adopt(record, part)
     torch.autograd.graph.increment_version(self)
     return None

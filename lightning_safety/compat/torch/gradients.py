@@ -24,6 +24,17 @@ def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
         torch._foreach_copy_(targets, sources)
 
 
+def gradients_of(output: Tensor, inputs: list[Tensor], gradient: Tensor) -> tuple[Tensor | None, ...]:
+    """``torch.autograd.grad``, with the graph kept, and past ``engine_intercepted``."""
+    run = torch.autograd.graph._engine_run_backward
+    return run((output,), (gradient,), True, False, tuple(inputs), allow_unreachable=True, accumulate_grad=False)
+
+
+def is_scalar(node: Any) -> bool:
+    """Whether a node of autograd's graph made single numbers only."""
+    return not any(output.shape for output in node._input_metadata)
+
+
 def unscales_in_step(optimizer: Optimizer) -> bool:
     """Whether Lightning leaves this optimizer's gradients scaled until its step, as it does for fused ones."""
     return getattr(optimizer, "_step_supports_amp_scaling", False)
@@ -43,6 +54,11 @@ def set_skip_flag(optimizer: Optimizer, flag: Tensor | None) -> None:
         del vars(optimizer)["found_inf"]
     else:
         vars(optimizer)["found_inf"] = flag.float()
+
+
+def set_searched_weights(lbfgs: Optimizer, weights: list[Tensor]) -> None:
+    """L-BFGS has a list of its own beside its parameter group."""
+    vars(lbfgs)["_params"] = weights
 
 
 def unwrapped_name(name: str) -> str:

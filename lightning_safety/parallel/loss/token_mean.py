@@ -2,7 +2,8 @@
 
 That a step passed ``labels`` proves nothing: it may log the model's loss and return another. So the loss that is
 differentiated is read back through autograd's graph. It is a token mean if each of its summands was divided by the
-number of labels, once.
+number of labels, once. A penalty on the weights may be added: the weights of the micro-batches have the mean 1, so it
+still counts once.
 """
 
 import math
@@ -23,6 +24,7 @@ from lightning_safety.compat.torch.graph import (
     terms,
 )
 from lightning_safety.compat.transformers.models import IGNORE_INDEX, find_models
+from lightning_safety.parallel.runtime.penalties import is_penalty
 from lightning_safety.parallel.wrapping import Forward, Signature, around
 
 
@@ -52,7 +54,9 @@ class LabelCounter:
         self._counts, self._batch = [], list(_tensors(batch))
 
     def token_mean(self, loss: Tensor) -> TokenMean | None:
-        if loss.numel() != 1 or not (summands := terms(loss)):
+        everything = terms(loss, is_penalty) if loss.numel() == 1 else None
+        summands = [term for term in everything or () if term.count is not None or not is_penalty(term.node)]
+        if not summands:
             return None
         first = summands[0]
         if len(summands) == 1 and first.count is not None and is_noted(first.node):
@@ -68,8 +72,8 @@ class LabelCounter:
         for count in chain(counts, _counts_in(self._batch)):
             if rows == 1 < count and any(float(divisor) == 1 for term in summands for divisor in term.divisors):
                 return None  # a mean over rows, of which there happens to be one
-            if not count and loss.abs() > 0:  # the mean of nothing is 0 or NaN
-                continue
+            if not count and loss.abs() > 0 and len(terms(loss) or ()) == len(summands):
+                continue  # without a penalty, the mean of nothing is 0 or NaN
             if None not in (scales := [_scale_as_mean(term, float(count)) for term in summands]):
                 scale = max(abs(scale or 0.0) for scale in scales)  # not their sum, which grows with a loss's chunks
                 return TokenMean(count.to(loss.device), scale, is_undefined=not count)

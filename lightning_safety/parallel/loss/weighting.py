@@ -33,6 +33,7 @@ class Window:
         self._mesh = mesh
         self._so_far: _Accumulated | None = None
         self._unweighted = False
+        self.last_factor: Tensor | None = None  # of a loss that was weighed alone
 
     def accepts(self, scale: float | None) -> bool:
         """Whether a token mean of this scale is weighted. After any other loss, the rest of the window is not."""
@@ -51,7 +52,8 @@ class Window:
     def weigh_alone(self, count: Tensor) -> Tensor:
         """The factor for a loss that is no part of a window."""
         labels = self._mean_over_ranks(count)
-        return torch.where(labels > 0, count / labels, 0)
+        self.last_factor = torch.where(labels > 0, count / labels, 0)
+        return self.last_factor
 
     def clear(self) -> None:
         self._so_far, self._unweighted = None, False

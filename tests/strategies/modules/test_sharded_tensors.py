@@ -78,7 +78,7 @@ def run_lines(options):
         for line in READS.strip().splitlines():
             got, expected = (eval(line, names | {"w": weight}) for weight in (sharded, whole))
             torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4, msg=line)
-    with pytest.raises(RuntimeError, match="part of a sharded weight"):
+    with pytest.raises(RuntimeError, match="outside the step"):
         sharded[:3].sum().backward()
     with pytest.warns(UserWarning, match="a write to it would be lost"):
         torch.narrow(module.model.lm_head.weight.data, 0, 0, 3)

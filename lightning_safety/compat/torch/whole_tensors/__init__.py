@@ -1,0 +1,1 @@
+"""Making the DTensors on our meshes act as the whole tensors that they stand for."""
