@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, ExitStack
+from functools import cache
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from lightning.pytorch import LightningModule
@@ -11,17 +13,21 @@ from lightning.pytorch.utilities import rank_zero_warn
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from typing_extensions import override
 
 from lightning_safety.compat.lightning.trainer import before_optimizer_step
 from lightning_safety.compat.torch.autograd import was_unscaled
 from lightning_safety.compat.torch.gradients import one_mesh_per_group
+from lightning_safety.compat.torch.whole_tensors.gathering import is_ours
 from lightning_safety.compat.torch.whole_tensors.in_step import computing_with_shards
 from lightning_safety.measure.gradients import GradientNorms, gradient_norms
 from lightning_safety.parallel.loss.weighting import Window, local_gradients, scale_gradients
 from lightning_safety.parallel.optimizers.kinds import admit, family
 from lightning_safety.parallel.runtime.session import Session
 from lightning_safety.strategies import remedies
+
+_admitted: WeakSet[Optimizer] = WeakSet()
 
 
 class ShardedPrecision(Precision):
@@ -39,19 +45,11 @@ class ShardedPrecision(Precision):
         self._module, self._session, self.saves_in_foreground = module, session, False
         self.options = session.options  # for crash records
         self.window = Window(session.mesh)
-        self._admitted: list[Optimizer] = []
 
     def admit(self, optimizers: Iterable[Optimizer]) -> list[str]:
-        """Get new optimizers ready for shards, or warn of them, or refuse them. Returns lines for the start-up."""
-        lines = []
-        for optimizer in optimizers:
-            if optimizer not in self._admitted:
-                verdict = admit(optimizer)
-                self._admitted.append(optimizer)
-                lines += verdict.notes
-                for warning in verdict.warnings:
-                    rank_zero_warn(warning)
-        return lines
+        """Get the run's optimizers ready for shards, or warn of them, or refuse them. Returns start-up lines."""
+        _admit_latecomers()
+        return [line for optimizer in optimizers for line in _admit(optimizer)]
 
     @override
     def convert_input(self, data: Any) -> Any:
@@ -83,7 +81,6 @@ class ShardedPrecision(Precision):
                 before_optimizer_step(self, model, optimizer)
             return loss
 
-        self.admit([optimizer])  # a callback may have brought it
         self._skipping = False
         pending = [evaluate()]
         if self.scaler is not None:
@@ -160,3 +157,24 @@ class ShardedPrecision(Precision):
         scaler.unscale_(torch.optim.SGD([stand_in]))
         scaler.update()
         self._skipping |= not norm.isfinite().item()
+
+
+def _admit(optimizer: Optimizer) -> list[str]:
+    verdict = admit(optimizer)
+    _admitted.update(family(optimizer))
+    for warning in verdict.warnings:
+        rank_zero_warn(warning)
+    return verdict.notes
+
+
+@cache
+def _admit_latecomers() -> None:
+    """An optimizer that a callback brings, or that the module keeps to itself, is met at its first step."""
+
+    def before_step(optimizer: Optimizer, *_: Any) -> None:
+        if torch.compiler.is_compiling() or optimizer in _admitted:
+            return
+        if any(is_ours(weight) for group in optimizer.param_groups for weight in group["params"]):
+            _admit(optimizer)
+
+    register_optimizer_step_pre_hook(before_step)

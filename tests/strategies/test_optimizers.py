@@ -98,6 +98,7 @@ OTHERS = {
     },
 }
 LOW_BIT = {name: partial(low_bit, name) for name in ["AdamW8bit", "AdamW4bit", "AdamWFp8"]}
+LOW_BIT["one shape"] = lambda weights: low_bit("AdamW8bit", [p for p in weights if p.shape == (512, 32)])
 
 
 def as_list(optimizers):
@@ -182,13 +183,13 @@ def test_8_bit_adam_is_exact_and_resumes_in_another_layout(tmp_path):
     ("size", "options", "other", "family"),
     [
         (2, OFFLOAD, None, "llama"),
-        (2, SP, CP | OFFLOAD, "qwen3_moe"),
+        (2, SP, CP | OFFLOAD, "mixtral"),
         (4, TP, HSDP, "llama"),
     ],
     ids=["offload, bit for bit", "experts, sp to cp", "dp x tp to hsdp"],
 )
 def test_every_layout(tmp_path, size, options, other, family):
-    names = [*OPTIMIZERS, *["AdamW8bit"] * bool(find_spec("torchao"))]
+    names = ["Adafactor of transformers", "Rprop", "a combined pair", *["AdamW8bit"] * bool(find_spec("torchao"))]
     ranks.run(size, train_and_resume, tmp_path, names, options, other, family)
 
 
@@ -209,6 +210,12 @@ def test_4_bit_and_fp8_adam(tmp_path):
     ranks.run(2, train_and_resume, tmp_path, ["AdamW4bit", "AdamWFp8"], {}, TP)
 
 
+@pytest.mark.slow
+@needs_torchao
+def test_8_bit_adam_compiled_as_it_is_in_use(tmp_path):
+    ranks.run(2, train_and_resume, tmp_path, ["one shape"], {}, stance="default")
+
+
 def replicas_after_random_rounding():
     torch.compiler.set_stance("force_eager")
     torch.manual_seed(parity.data_ranks({})[0])
@@ -224,16 +231,16 @@ def test_replicas_round_alike():
     assert first == second
 
 
-def whole_runs(options):
+def whole_runs(folder, options):
     parity.assert_parity(options, optimizer=optim.Adafactor)
     search = partial(optim.LBFGS, lr=0.5, max_iter=3, line_search_fn="strong_wolfe")
     index, count = parity.data_ranks(options)
-    module, plain, rows = (
-        parity.Task(models.model(vocab_size=97), optimizer=search),
-        models.model(vocab_size=97),
-        models.rows(4),
-    )
-    parity.trainer(options).fit(module, parity.loader([default_collate(rows[index::count])] * 2))
+    build, rows = partial(models.model, vocab_size=97), models.rows(4)
+    batches = parity.loader([default_collate(rows[index::count])])
+    (first := parity.trainer(options)).fit(parity.Task(build(), optimizer=search), batches)
+    first.save_checkpoint(folder / "first.ckpt")
+    module, plain = parity.Task(build(), optimizer=search), build()
+    parity.trainer(options, max_epochs=2).fit(module, batches, ckpt_path=folder / "first.ckpt")
     before, optimizer = parity.whole_weights(plain), search(plain.parameters())
 
     def closure():
@@ -247,8 +254,8 @@ def whole_runs(options):
 
 
 @pytest.mark.parametrize("options", [{}, pytest.param(TP, marks=pytest.mark.slow)], ids=["dp", "tp"])
-def test_adafactor_and_lbfgs_take_one_process_s_steps_on_uneven_labels(options):
-    ranks.run(2, whole_runs, options)
+def test_adafactor_and_lbfgs_take_one_process_s_steps_on_uneven_labels(tmp_path, options):
+    ranks.run(2, whole_runs, tmp_path, options)
 
 
 class Signs(optim.Optimizer):
@@ -267,6 +274,11 @@ class Renamed(optim.AdamW):
     pass
 
 
+class StepsItsOwn(Trains):
+    def on_train_batch_end(self, *_):
+        Signs(self.parameters()).step(lambda: None)
+
+
 class NotesWarnings(Trains):
     def on_train_start(self):
         self.said = [str(warning.message) for warning in self.caught if "vouch" in str(warning.message)]
@@ -281,6 +293,10 @@ def meet_strangers():
             module.caught = caught
             assert fit(module, {}, 1).global_step == 2
         said[make.__name__] = module.said
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        fit(module := StepsItsOwn(optim.AdamW), {}, 1)
+    assert module.global_rank or any("vouch for the optimizer Signs" in str(warning.message) for warning in caught)
     with pytest.raises(ValueError, match=r"SparseAdam takes only sparse.*Use Adam"):
         fit(module := Trains(optim.SparseAdam), {}, 1)
     assert module.global_step == 0

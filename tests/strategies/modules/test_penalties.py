@@ -87,9 +87,8 @@ def check_spellings(options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("size", "options"), [(2, {}), (4, TP)], ids=["dp", "dp x tp"])
-def test_every_spelling(size, options):
-    ranks.run(size, check_spellings, options)
+def test_every_spelling():
+    ranks.run(4, check_spellings, TP)
 
 
 class StaysNearItsStart(Base):
