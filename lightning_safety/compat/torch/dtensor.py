@@ -48,7 +48,7 @@ def laid_out_like(tensor: Tensor, like: Tensor) -> Tensor:
 
 def as_gradient(whole: Tensor, of: DTensor) -> DTensor:
     """A tensor that all ranks have, as the gradient of a DTensor in any layout that an operator may have given it."""
-    dims = [p.dim for p in of.placements if hasattr(p, "dim") and not hasattr(p, "split_factor")]  # type: ignore[attr-defined]
+    dims = [p.dim for p in of.placements if hasattr(p, "dim") and not hasattr(p, "split_factor")]
     is_as_fsdp_cuts = len(set(dims)) == len(dims) and not hasattr(of.placements[-1], "split_factor")
     if is_as_fsdp_cuts and not any(placement.is_partial() for placement in of.placements):
         return spread_like(whole, of)

@@ -81,7 +81,7 @@ def _intercept(function: Any, _types: Any, args: Any = (), kwargs: Any = None) -
 def _reduced(function: Callable[..., Tensor], name: str, args: Any, kwargs: Any) -> Tensor | None:
     """The result of a reduction of all elements, if it follows from those of the shards."""
     if name in _DISTANCES and kwargs.get("reduction") in ("sum", "mean") and kwargs.get("weight") is None:
-        like = next(filter(is_ours, args), None)
+        like: Any = next(filter(is_ours, args), None)
         if not holds_values(like) or not _can_meet(like, args) or args[0].shape != args[1].shape:
             return None
         mine = function(*(x.to_local() for x in _laid_out_like(like, args)), **kwargs | {"reduction": "sum"})
