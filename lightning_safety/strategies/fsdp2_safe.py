@@ -199,7 +199,7 @@ class FSDP2SafeStrategy(LaunchingStrategy):
 
         if trainer.state.fn == TrainerFn.FITTING:
             self.setup_optimizers(trainer)
-            remedies.refuse_adafactor(self.optimizers)
+            lines += self.precision_plugin.admit(self.optimizers)
             lines += preparation.set_train_mode(module, preparation.trained_parameters(module, self.optimizers))
         for line in lines:
             rank_zero_info(f"fsdp2_safe  {line}")

@@ -58,14 +58,16 @@ def cross_entropy_labels(term: Term) -> Tensor | None:
     return targets != (ignored - 2**64 if ignored >= 2**63 else ignored)  # torch reports it unsigned
 
 
-def terms(loss: Tensor) -> list[Term] | None:
+def terms(loss: Tensor, is_left_out: Callable[[Any], bool] = lambda _: False) -> list[Term] | None:
     """A loss of one element as a weighted sum of reductions. None if it is anything else, such as their product."""
     found, pending = list[Term](), [Term(loss.grad_fn)]
     while pending:
         term = pending.pop()
-        if term.node is None or (inner := _unfold(term)) is None:
+        if term.node is None:
             return None
-        for part, is_final in inner:
+        if (inner := _unfold(term)) is None and not is_left_out(term.node):
+            return None
+        for part, is_final in inner or ():
             (found if is_final else pending).append(part)
     return found
 

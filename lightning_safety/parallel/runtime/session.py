@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from lightning_safety.compat.torch import fsdp
 from lightning_safety.compat.torch.autograd import in_backward
 from lightning_safety.compat.torch.dtensor import repair_data
-from lightning_safety.compat.torch.whole_tensors import act_as_whole
+from lightning_safety.compat.torch.whole_tensors.methods import act_as_whole
 from lightning_safety.compat.transformers.models import find_models
 from lightning_safety.distributed.collectives import with_true_gradient
 from lightning_safety.distributed.mesh import Mesh
@@ -28,6 +28,7 @@ from lightning_safety.parallel.runtime.documents.layout import PaddingReads
 from lightning_safety.parallel.runtime.gradients import Usage, hooks_called, is_hooked
 from lightning_safety.parallel.runtime.lockstep import Lockstep, Tie
 from lightning_safety.parallel.runtime.module_hooks import SplitViews
+from lightning_safety.parallel.runtime.penalties import Penalties
 from lightning_safety.parallel.runtime.root import Copies, Root
 from lightning_safety.parallel.runtime.state import ForwardState, StepPhase
 from lightning_safety.parallel.runtime.writes import WriteAudit, check_none_replaced, check_none_written
@@ -74,7 +75,7 @@ class Session:
         self._root, self._lockstep, self._audit = root, runtime.lockstep, runtime.audit
         blocks = [block for stack in runtime.states for block in stack.blocks.values()]
         self._units: list[Any] = [root, *blocks]
-        self._usage = Usage(self._units, mesh)
+        self._usage, self._penalties = Usage(self._units, mesh), Penalties(mesh)
         self.phase = StepPhase.SHARDED
         self.parameters: list[nn.Parameter] = []  # as the optimizer has them
         self._padding_reads = runtime.padding_reads
@@ -118,7 +119,7 @@ class Session:
         self._in_step, self._audit.is_on = True, audits
         try:
             self._gather()
-            with self.randomness(seed):
+            with self.randomness(seed), self._penalties.during_step(backward_follows, audits):
                 yield
             self._check_copies()
             if not backward_follows:
@@ -143,7 +144,7 @@ class Session:
         return set(self._lockstep.finish(vote)) == {vote}  # also without lockstep: it finds a rank that has strayed
 
     @contextmanager
-    def backward(self, loss: Tensor, only_one: bool = True) -> Iterator[Tensor]:
+    def backward(self, loss: Tensor, only_one: bool = True, inputs: Sequence[Tensor] = ()) -> Iterator[Tensor]:
         """Yields the tensor to call backward on. With ``only_one``, no later backward needs this step's forwards."""
         if ends := self._lockstep.loose_ends(with_results=only_one):
             loss = Tie.apply(loss, *ends)
@@ -154,6 +155,7 @@ class Session:
         hooked = self.mesh.hosts.any(list(map(is_hooked, self.parameters)))  # loggers watch on rank 0 alone
         with (
             hooks_called(list(compress(self.parameters, hooked))),
+            self._penalties.during_backward(only_one, inputs),
             self._usage.during_backward(self.parameters),
             _kept_gathered(self._differentiated_twice),
         ):

@@ -48,7 +48,8 @@ class UserAutograd:
                 "again (create_graph=True), or come from one torch.autograd.grad with those of other tensors. Ask for "
                 "the parameters' gradients alone, and without create_graph."
             )
-        translated = given._replace(inputs=tuple(copies.get(tensor, tensor) for tensor in given.inputs))
+        # FSDP's gradients arrive at the copies, and a penalty's at the shards.
+        translated = given._replace(inputs=(*given.inputs, *(copies[x] for x in given.inputs if x in copies)))
         if given.accumulate_grad:
             return self._backward(engine, translated)
         with gradients_set_aside(session.parameters) as gradients:
@@ -68,7 +69,7 @@ class UserAutograd:
                 loss = self._weigh(loss)
             else:
                 session.finish_forward()
-            with session.backward(loss, only_one=False) as loss:
+            with session.backward(loss, only_one=False, inputs=given.inputs) as loss:
                 return engine(given._replace(outputs=(loss, *others)))
 
     def _side_backward(self, engine: Engine, given: BackwardPass) -> Any:

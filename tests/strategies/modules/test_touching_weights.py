@@ -6,7 +6,6 @@ import pytest
 import torch
 from lightning import LightningModule
 from torch import nn
-from transformers.optimization import Adafactor
 
 from lightning_safety import GradientHealthMonitor
 from tests.support import models, parity, ranks
@@ -219,28 +218,11 @@ class WritesByAttribute(Base):
         return self.model(**batch).loss
 
 
-class Penalizes(Base):
-    def training_step(self, batch):
-        return self.model(**batch).loss + sum(parameter.square().sum() for parameter in self.parameters())
-
-
-class Factors(Base):
-    def __init__(self, optimizer):
-        super().__init__()
-        self.make_optimizer = optimizer
-
-    def configure_optimizers(self):
-        return self.make_optimizer(self.parameters())
-
-
 REMEDIES = [
     (WritesByAttribute, {}, {}, "model.lm_head.weight was changed in place"),
     (WritesDataByAttribute, {}, {}, "model.lm_head.weight was changed in place"),
     (WritesInABlock, {}, {}, "layers.1.input_layernorm.weight was changed in place"),
     (Replaces, {}, {}, "model.lm_head.weight was replaced"),
-    (Penalizes, {}, {}, "weight_decay"),
-    (partial(Factors, torch.optim.Adafactor), {}, {}, "such as AdamW"),
-    (partial(Factors, Adafactor), {}, {}, "such as AdamW"),
     (partial(Thaws, torch.bfloat16), {}, {"precision": "bf16-mixed"}, "dtype=torch.float32"),
 ]
 
