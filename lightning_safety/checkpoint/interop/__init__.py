@@ -1,0 +1,1 @@
+"""Our checkpoints for Lightning's other strategies, and theirs for ours."""
