@@ -69,7 +69,7 @@ def reads_single_files(strategy: Strategy) -> bool:
 
 
 def route_last(choose: Callable[[Trainer, dict[str, str]], str | None]) -> None:
-    """``choose`` gets the folders of the Trainer's ``ModelCheckpoint`` callbacks, each with the pattern of its "last"."""
+    """``choose`` gets the folder of each ``ModelCheckpoint``, with the pattern of the names of its "last"."""
 
     def parse(stock: Any, connector: Any, state_fn: Any, ckpt_path: Any, *args: Any, **kwargs: Any) -> Any:
         if ckpt_path == "last":

@@ -232,6 +232,7 @@ def hand_the_loss_scale_back_and_forth(folder):
         trainer.save_checkpoint(path := folder / f"{steps}.ckpt")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("handing", [hand_the_loss_scale_back_and_forth, hand_an_average_back_and_forth])
 def test_the_loss_scale_and_a_callbacks_copy_of_the_weights_are_carried_over_in_both_directions(tmp_path, handing):
     ranks.run(2, handing, tmp_path)

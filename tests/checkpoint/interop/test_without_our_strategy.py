@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 from lightning_safety import from_pretrained
 from tests.checkpoint.interop import runs
 from tests.checkpoint.test_load import Touches, flip_a_bit
-from tests.support import models, ranks, training
+from tests.support import models, ranks, s3, training
 from tests.support.layouts import TP
 
 IN_ORDER = list(range(runs.ROWS))
@@ -162,7 +162,7 @@ def test_a_run_that_was_not_shuffled_goes_on_in_order(saved):
     runs.assert_same_weights(module, runs.reference(IN_ORDER * 2))
 
 
-def test_one_device_tests_and_predicts_with_the_best(saved):
+def test_one_device_tests_the_last_and_predicts_with_the_best(saved):
     expected, rows = runs.reference(UNBROKEN[:20], width=6), torch.arange(runs.ROWS)
     trainer = runs.trainer("auto", saver(saved / "run"))
     (found,) = trainer.test(runs.Learner(width=6, seed=1), runs.loader(), ckpt_path="last", verbose=False)
@@ -208,6 +208,58 @@ def test_a_url_is_read_like_a_folder(saved):
         store.rm(url, recursive=True)
 
 
+def write_to(url):
+    runs.trainer(runs.ours(), runs.Counter(), saver(url), max_steps=5).fit(runs.Learner(width=6), runs.loader(2))
+
+
+@pytest.mark.slow
+def test_a_run_in_a_bucket_goes_on_with_one_device():
+    with s3.server() as store:
+        ranks.run(2, write_to, url := f"{store.url}/run")
+        loaded = runs.Learner.load_from_checkpoint(f"{url}/last.ckpt")
+        runs.assert_same_weights(loaded, runs.reference(UNBROKEN[:20], width=6))
+        for steps in (6, 7):
+            module = resume("last", saver(url, save_last=True, enable_version_counter=False), steps=steps)
+            assert len(module.seen) == runs.BATCH
+        assert runs.Learner.load_from_checkpoint(f"{url}/step=5.ckpt").hparams.width == 6
+
+
+class Validated(runs.Learner):
+    """Its rate falls at every epoch's end, provided that the scheduler is shown the metric just once."""
+
+    def validation_step(self, rows):
+        self.log("constant", 1.0)
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD([p for p in self.parameters() if p.requires_grad], 0.1, momentum=0.9)
+        plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=0)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": plateau, "monitor": "constant"}}
+
+
+def fit_validated(strategy, loader, *callbacks, accumulate=1, **options):
+    settings = {"max_epochs": 4, "use_distributed_sampler": False, "accumulate_grad_batches": accumulate}
+    runs.trainer(strategy, *callbacks, **settings).fit(module := Validated(), loader, runs.loader(), **options)
+    return module
+
+
+def save_at_every_point(folder):
+    savers = [
+        saver(folder / "batch", save_last=False),
+        saver(folder / "validation", every_n_train_steps=None, save_on_train_epoch_end=False, save_last=False),
+        saver(folder / "epoch", every_n_train_steps=None, every_n_epochs=2, save_on_train_epoch_end=True),
+    ]
+    fit_validated(runs.ours(), DataLoader(torch.arange(runs.ROWS)[training.rank() :: 2], 2), *savers)
+
+
+@pytest.mark.slow
+def test_accumulation_stands_in_for_the_ranks_from_any_point_of_the_loop(tmp_path):
+    ranks.run(2, save_at_every_point, tmp_path)
+    unbroken = fit_validated("auto", runs.loader())
+    for name in ("batch/step=7", "batch/step=8", "validation/step=8", "epoch/step=8"):
+        resumed = fit_validated("auto", runs.loader(2), accumulate=2, ckpt_path=tmp_path / f"{name}.ckpt")
+        runs.assert_same_weights(resumed, unbroken)
+
+
 def resume_under_ddp_and_the_other_package(path):
     import pytorch_lightning
 
@@ -217,9 +269,13 @@ def resume_under_ddp_and_the_other_package(path):
         module, strategy = kind(width=6, seed=1), package.strategies.DDPStrategy()
         runs.trainer(strategy, kind=package.Trainer, max_steps=7).fit(module, runs.loader(2), ckpt_path=path)
         runs.assert_same_weights(module, runs.reference(UNBROKEN[:28], width=6))
+        module.trainer.save_checkpoint(file := path.parent.parent / "ddp.ckpt")
+        module = kind(width=6, seed=1)
+        runs.trainer(runs.ours(), kind=package.Trainer, max_steps=8).fit(module, runs.loader(2), ckpt_path=file)
+        runs.assert_same_weights(module, runs.reference(UNBROKEN, width=6))
 
 
-def test_ddp_resumes_it_under_either_package(saved):
+def test_ddp_resumes_it_and_hands_it_back_under_either_package(saved):
     ranks.run(2, resume_under_ddp_and_the_other_package, saved / "run" / "step=2.ckpt")
 
 
@@ -256,6 +312,7 @@ def fine_tune_and_load_inside_another_run(folder):
     return training.state(trainer)
 
 
+@pytest.mark.slow
 def test_a_model_from_configure_model_and_from_pretrained_gets_the_trained_weights(tmp_path):
     models.model(tie_word_embeddings=True).save_pretrained(tmp_path / "base")
     trained = ranks.run(2, fine_tune_and_load_inside_another_run, tmp_path)[0]
