@@ -18,7 +18,7 @@ _SCALING_PLUGINS = ("MixedPrecision", "FSDPPrecision")
 
 
 def with_our_loss_scale(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    state = next((checkpoint[name] for name in _SCALING_PLUGINS if name in checkpoint), {})
+    state: Any = next((checkpoint[name] for name in _SCALING_PLUGINS if name in checkpoint), {})
     return checkpoint | {ShardedPrecision.__name__: state}
 
 

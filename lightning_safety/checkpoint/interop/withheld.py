@@ -2,8 +2,7 @@
 
 import io
 import pickle
-from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
@@ -60,8 +59,8 @@ class _Unpickler(DataUnpickler):
             return _withheld(f"{module}.{name}")
 
 
-def load_withholding(source: Path | BinaryIO) -> Any:
-    """What ``torch.save`` wrote. Pass each part that is used to ``require_plain_data``."""
+def load_withholding(source: Any) -> Any:
+    """What ``torch.save`` wrote to a file or a stream. Pass each part that is used to ``require_plain_data``."""
     return load_archive(source, _Unpickler)
 
 

@@ -14,9 +14,9 @@ from typing import Any
 from lightning.fabric.utilities.data import has_iterable_dataset
 from lightning.fabric.utilities.optimizer import _optimizer_to_device
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.strategies import Strategy
-from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
 from lightning.pytorch.trainer.connectors.data_connector import _get_distributed_sampler
 from lightning.pytorch.utilities.data import _update_dataloader
 from torch.utils.data import DataLoader, DistributedSampler
@@ -71,18 +71,15 @@ def reads_single_files(strategy: Strategy) -> bool:
 def route_last(choose: Callable[[Trainer, dict[str, str]], str | None]) -> None:
     """``choose`` gets the folder of each ``ModelCheckpoint``, with the pattern of the names of its "last"."""
 
-    def parse(stock: Any, connector: Any, state_fn: Any, ckpt_path: Any, *args: Any, **kwargs: Any) -> Any:
-        if ckpt_path == "last":
-            folders = {}
-            callbacks: list[Any] = model_checkpoints(connector.trainer)
-            for each in callbacks:
-                folder = each._ModelCheckpoint__resolve_ckpt_dir(connector.trainer)
-                if each.save_last or folder not in folders:
-                    folders[folder] = f"{each.CHECKPOINT_NAME_LAST}*{each.FILE_EXTENSION}"
-            ckpt_path = choose(connector.trainer, folders) or ckpt_path
-        return stock(connector, state_fn, ckpt_path, *args, **kwargs)
+    def find(stock: Any, callback: Any, trainer: Trainer) -> set[str]:
+        callbacks: list[Any] = [callback, *model_checkpoints(trainer)]
+        folders = {
+            each._ModelCheckpoint__resolve_ckpt_dir(trainer): f"{each.CHECKPOINT_NAME_LAST}*{each.FILE_EXTENSION}"
+            for each in callbacks
+        }
+        return {chosen} if (chosen := choose(trainer, folders)) else stock(callback, trainer)
 
-    in_both(_CheckpointConnector, lambda kind: _wrap(kind, "_parse_ckpt_path", parse))
+    in_both(ModelCheckpoint, lambda kind: _wrap(kind, "_find_last_checkpoints", find))
 
 
 def route_single_file_saves(around: Callable[[Callable[[Any], None], Any], None]) -> None:

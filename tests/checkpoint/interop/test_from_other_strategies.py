@@ -15,6 +15,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
+from lightning_safety.compat.torch.fsdp import ensure_mean
 from tests.checkpoint.interop import runs
 from tests.checkpoint.test_load import Touches
 from tests.support import ranks, training
@@ -25,6 +26,7 @@ UNBROKEN = runs.shuffled(0) + runs.shuffled(1)
 
 class Parallel(runs.Learner):
     def configure_model(self):
+        ensure_mean(self.device_mesh["data_parallel"])  # or torch 2.7 would sum the gradients on CPUs
         for block in self.model.blocks:
             if self.device_mesh["tensor_parallel"].size() > 1:
                 styles = {"up": ColwiseParallel(), "down": RowwiseParallel()}

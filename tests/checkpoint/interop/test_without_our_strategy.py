@@ -167,6 +167,7 @@ def test_one_device_tests_the_last_and_predicts_with_the_best(saved):
     trainer = runs.trainer("auto", saver(saved / "run"))
     (found,) = trainer.test(runs.Learner(width=6, seed=1), runs.loader(), ckpt_path="last", verbose=False)
     assert found["loss"] == pytest.approx(expected.loss(rows).item(), 1e-5)
+    trainer.checkpoint_callback.best_model_path = str(saved / "run" / "step=5.ckpt")  # as fit leaves it
     predictions = trainer.predict(runs.Learner(width=6, seed=1), runs.loader(), ckpt_path="best")
     torch.testing.assert_close(torch.cat(predictions).cpu(), expected.model(rows[:, None]), atol=1e-4, rtol=0)
 
