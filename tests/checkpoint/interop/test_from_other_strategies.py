@@ -97,23 +97,25 @@ def resume(path, layout, *callbacks, **arguments):
     return module
 
 
-def write_and_resume(folder, layouts, every, names, groups):
-    for name, writer in WRITERS.items():
-        write(writer(), folder / name, 5, every, groups=groups).save_checkpoint(folder / name / "after.ckpt")
+def write_and_resume(folder, writers, layouts, every, names, groups):
+    for name in writers:
+        write(WRITERS[name](), folder / name, 5, every, groups=groups).save_checkpoint(folder / name / "after.ckpt")
         for layout in layouts:
             for checkpoint in names:
                 print(name, layout, checkpoint)  # shown if it fails
                 resume(folder / name / f"{checkpoint}.ckpt", layout, groups=groups)
 
 
-def test_each_strategys_checkpoint_goes_on_as_an_unbroken_plain_run(tmp_path):
-    ranks.run(2, write_and_resume, tmp_path, [TP], 0, ["after"], "two_groups")
+def test_a_file_and_a_folder_each_go_on_as_an_unbroken_plain_run(tmp_path):
+    ranks.run(2, write_and_resume, tmp_path, ["model parallel, one file", "fsdp"], [TP], 0, ["after"], "two_groups")
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("groups", ["two_groups", "backwards"])
-def test_it_does_in_any_layout_and_from_any_point_of_an_epoch(tmp_path, groups):
-    ranks.run(2, write_and_resume, tmp_path, [{}, TP | OFFLOAD], 2, ["step=2", "step=4", "after"], groups)
+def test_every_kind_does_in_any_layout_and_from_any_point_of_an_epoch(tmp_path, groups):
+    ranks.run(
+        2, write_and_resume, tmp_path, list(WRITERS), [{}, TP | OFFLOAD], 2, ["step=2", "step=4", "after"], groups
+    )
 
 
 def write_in_two_dimensions(folder):
@@ -126,6 +128,21 @@ def write_in_two_dimensions(folder):
 @pytest.mark.slow
 def test_shards_that_are_cut_twice_are_put_together(tmp_path):
     ranks.run(4, write_in_two_dimensions, tmp_path)
+
+
+def write_wrapped_and_resume(path):
+    module = runs.Learner()
+    module.model.blocks[1] = torch.compile(module.model.blocks[1], backend="eager")
+    trainer = runs.trainer("ddp", runs.Counter(), max_steps=2)
+    trainer.fit(module, runs.loader(2))
+    trainer.save_checkpoint(path)
+    assert any("_orig_mod" in name for name in torch.load(path)["state_dict"])
+    resume(path, {})
+
+
+@pytest.mark.slow
+def test_the_names_that_compiling_added_are_dropped(tmp_path):
+    ranks.run(2, write_wrapped_and_resume, tmp_path / "compiled.ckpt")
 
 
 def carry_on_in_the_folder(folder):
