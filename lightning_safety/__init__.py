@@ -16,6 +16,7 @@ if not started_as_command():
         safety_callbacks,
     )
     from lightning_safety.checkpoint.hf.pretrained import from_pretrained
+    from lightning_safety.integrations import other_strategies  # noqa: F401
     from lightning_safety.strategies import FSDP2SafeStrategy
 
 __all__ = [

@@ -2,9 +2,7 @@
 
 import io
 import logging
-import zipfile
 from collections.abc import Callable, Collection, Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -69,17 +67,6 @@ def _with_room(entries: dict[str, Any], shards: Shards, weights: Mapping[str, An
         return targets[key]
 
     return replace_leaves(entries, make_room), targets
-
-
-def read_single_file(path: AnyPath, hosts: HostGroup) -> dict[str, Any]:
-    """A checkpoint that another strategy wrote. On a disk it is mapped, so each rank reads only what it takes."""
-    with hosts.fail_together(), path.open("rb") as stream:
-        if not zipfile.is_zipfile(stream):
-            raise DamagedCheckpointError.at(path, "it is cut short, or is no file of torch.save")
-        stream.seek(0)
-        if WEIGHTS not in (checkpoint := dict(load(path if isinstance(path, Path) else stream))):
-            raise ValueError(f"{path} is not a Lightning checkpoint: it has no {WEIGHTS!r}.")
-    return checkpoint
 
 
 def shard_like(weight: torch.Tensor, whole: Any) -> Any:

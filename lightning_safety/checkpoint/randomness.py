@@ -18,6 +18,7 @@ def random_state(device: torch.device, loaders: Sequence[Any]) -> dict[str, Any]
         "cpu": torch.get_rng_state(),
         "generators": [generator.get_state() for generator in _generators(loaders)],
         "sampler_seeds": [sampler.seed for sampler in _seeded_samplers(loaders)],
+        "shuffled": any(sampler.shuffle for sampler in _seeded_samplers(loaders)),
     }
     if device.type != "cpu":
         state[device.type] = torch.get_device_module(device).get_rng_state(device)
@@ -34,6 +35,11 @@ def set_random_state(state: dict[str, Any], device: torch.device, loaders: Seque
         generator.set_state(saved)
     for sampler, seed in zip(_seeded_samplers(loaders), state["sampler_seeds"], strict=False):
         sampler.seed = seed
+
+
+def was_shuffled_for_ranks(state: dict[str, Any]) -> bool:
+    """Whether a ``DistributedSampler`` shuffled the data. Older checkpoints do not say, and Lightning's always does."""
+    return state.get("shuffled", bool(state["sampler_seeds"]))
 
 
 def _generators(loaders: Sequence[Any]) -> list[torch.Generator]:

@@ -21,7 +21,8 @@ from lightning_safety.checkpoint.contents import OPTIMIZERS, WEIGHTS, Contents, 
 from lightning_safety.checkpoint.hf.models import MODELS, canonical_names, describe_models
 from lightning_safety.checkpoint.hf.stored import set_aside, stream_in
 from lightning_safety.checkpoint.hyperparameters import without_unsavable
-from lightning_safety.checkpoint.load import read_checkpoint, read_single_file, some
+from lightning_safety.checkpoint.interop.foreign import is_foreign, read_foreign
+from lightning_safety.checkpoint.load import read_checkpoint, some
 from lightning_safety.checkpoint.optimizer import set_optimizer_state
 from lightning_safety.checkpoint.save import Saver
 from lightning_safety.checkpoint.storage.drafts import is_unfinished, sweep
@@ -32,6 +33,7 @@ from lightning_safety.compat.lightning.checkpoints import before_restore, is_for
 from lightning_safety.compat.lightning.namespaces import either, matching
 from lightning_safety.distributed.host_group import checkpoint_hosts
 from lightning_safety.distributed.topology import Topology
+from lightning_safety.strategies import foreign
 from lightning_safety.strategies.resume import Position, ResumeState
 from lightning_safety.strategies.retention import carry_on_from, try_folders
 
@@ -239,11 +241,12 @@ class Checkpoints:
         module, path = self._module, self._path(filepath)
         is_fitting = self._trainer.state.fn == TrainerFn.FITTING
         self.saver.wait()
-        if self._hosts.first(path.is_file):
-            return read_single_file(path, self._hosts)
         # on_load_checkpoint may yet rename or add weights. Then the names are compared after it.
         strict = module.strict_loading and not matching(module, is_overridden)("on_load_checkpoint", module)
         leave_out = () if is_fitting else (OPTIMIZERS,)
+        if self._hosts.first(lambda: is_foreign(path)):
+            self._loaded_from = None
+            return foreign.with_our_loss_scale(read_foreign(path, module.state_dict(), self._hosts, strict, leave_out))
         checkpoint = read_checkpoint(path, module.state_dict(), self._hosts, self._topology, strict, leave_out)
         if is_fitting:
             self._hosts.first(lambda: sweep(path.parent))
@@ -252,16 +255,15 @@ class Checkpoints:
 
     def resume(self, checkpoint: Mapping[str, Any], optimizers: Sequence[Optimizer]) -> None:
         """Restore the optimizers, and the position in the data."""
-        if len(optimizers) != len(checkpoint[OPTIMIZERS]):
-            raise ValueError(
-                f"The checkpoint has {len(checkpoint[OPTIMIZERS])} optimizers, and configure_optimizers gives "
-                f"{len(optimizers)}. Configure them as they were when it was saved."
-            )
+        require_same_count(checkpoint, optimizers)
         self._restore_finetuning(optimizers)
+        if self._loaded_from is None:
+            foreign.resume(checkpoint, self._trainer, self._resume_state)
+            return
         for optimizer, state in zip(optimizers, checkpoint[OPTIMIZERS], strict=True):
             set_optimizer_state(optimizer, self._module, state)
         # Lightning has no hook for the loops. It has restored them by now, and comes here only to resume a fit.
-        if self._resume_state is not None and self._loaded_from is not None and POSITION in checkpoint:
+        if self._resume_state is not None and POSITION in checkpoint:
             self._resume_state.resume(Position(**checkpoint[POSITION]), checkpoint[METRICS])
             carry_on_from(self._trainer, self._loaded_from, self._hosts)
 
@@ -274,6 +276,14 @@ class Checkpoints:
         for optimizer, count in zip(optimizers, configured, strict=True):
             for parameter in (parameter for group in optimizer.param_groups[count:] for parameter in group["params"]):
                 parameter.requires_grad_(True)  # their ``setup`` has frozen it again
+
+
+def require_same_count(checkpoint: Mapping[str, Any], optimizers: Sequence[Optimizer]) -> None:
+    if len(optimizers) != len(checkpoint[OPTIMIZERS]):
+        raise ValueError(
+            f"The checkpoint has {len(checkpoint[OPTIMIZERS])} optimizers, and configure_optimizers gives "
+            f"{len(optimizers)}. Configure them as they were when it was saved."
+        )
 
 
 def with_ties_once(module: LightningModule) -> dict[str, Any]:

@@ -31,7 +31,7 @@ class Position:
     random_at_first_iterator: RandomState | None
     random_at_epoch_start: RandomState | None
     loader_states: list[Any] | None
-    data_ranks: int
+    data_ranks: int  # 0 for another strategy's checkpoint, whose batches are taken to be like this run's
     batch_size: int
     loaded_in: int | None = None  # the epoch in which Lightning last asked for the loaders
 
@@ -197,7 +197,7 @@ class ResumeState:
         """The same position in the data, counted in this run's batches."""
         if not self._are_loaders_stateful:
             position = replace(position, loader_states=None)
-        if (position.data_ranks, position.batch_size) == (self._data_ranks, self._batch_size):
+        if (position.data_ranks, position.batch_size) in ((self._data_ranks, self._batch_size), (0, 0)):
             return position
         done = position.batches * position.data_ranks * position.batch_size
         batches, repeated = divmod(done, self._data_ranks * self._batch_size)

@@ -19,7 +19,14 @@ from uuid import uuid4
 
 import psutil
 
-from lightning_safety.checkpoint.storage.manifest import DATA_PATTERN, DATA_PREFIX, MANIFEST, MANIFEST_COPY, stated
+from lightning_safety.checkpoint.storage.manifest import (
+    DATA_PATTERN,
+    DATA_PREFIX,
+    FOREIGN_FILES,
+    MANIFEST,
+    MANIFEST_COPY,
+    stated,
+)
 from lightning_safety.checkpoint.storage.paths import AnyPath, Url, changed_at, is_taken, remove_tree
 from lightning_safety.checkpoint.storage.streams import write_file
 
@@ -155,6 +162,7 @@ def _clear(draft: AnyPath) -> None:
         try:
             current = stated(target)["data"]
             unnamed = [data for data in without_draft if data.name != current]
+            unnamed += [file for pattern in FOREIGN_FILES for file in target.glob(pattern)]  # it was saved over
         except (FileNotFoundError, NotADirectoryError):  # any others have lost their manifest, and may yet be rescued
             unnamed = [data for data in without_draft if data.name == _data_name(draft)]
         except (ValueError, KeyError, TypeError):

@@ -7,7 +7,7 @@ from lightning_safety.checkpoint.contents import OPTIMIZERS, rank_file
 from lightning_safety.checkpoint.load import read_entries
 from lightning_safety.checkpoint.storage.drafts import is_unfinished
 from lightning_safety.checkpoint.storage.folder import follow, link_target
-from lightning_safety.checkpoint.storage.manifest import DATA_PATTERN, MANIFEST, Manifest
+from lightning_safety.checkpoint.storage.manifest import DATA_PATTERN, FOREIGN_REST, MANIFEST, Manifest
 from lightning_safety.checkpoint.storage.paths import AnyPath, Url, changed_at, is_taken, size_of
 from lightning_safety.diagnosis.ranks import name_ranks
 from lightning_safety.distributed.host_group import HostGroup, ranks_by
@@ -78,7 +78,8 @@ def _identity(path: AnyPath | None) -> str | None:
 def _is_meant_as_checkpoint(path: AnyPath) -> bool:
     if path.is_file() or is_unfinished(path):
         return False
-    return path.suffix == ".ckpt" or is_taken(path / MANIFEST) or any(path.glob(DATA_PATTERN))
+    has_the_name = path.suffix == ".ckpt" and not (path / FOREIGN_REST).is_file()
+    return has_the_name or is_taken(path / MANIFEST) or any(path.glob(DATA_PATTERN))
 
 
 def _is_there(damaged: AnyPath) -> bool:

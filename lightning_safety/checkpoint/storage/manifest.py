@@ -14,6 +14,8 @@ from lightning_safety.checkpoint.storage.streams import Fingerprint
 
 MANIFEST, MANIFEST_COPY = "checkpoint.json", "checkpoint.copy"
 LINK, MOST_LINKS = "link", 8
+FOREIGN_REST = "meta.pt"  # what marks a folder of ModelParallelStrategy or FSDPStrategy
+FOREIGN_FILES = (FOREIGN_REST, ".metadata", "*.distcp")
 DATA_PREFIX = "data-"
 DATA_PATTERN = DATA_PREFIX + "[0-9a-f]" * 12
 FORMAT_VERSION = 1

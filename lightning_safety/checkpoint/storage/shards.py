@@ -120,19 +120,19 @@ class Shards:
 
     def __init__(self, folder: AnyPath) -> None:
         self._folder = folder
-        self._index = DataUnpickler(io.BytesIO((folder / INDEX).read_bytes())).load()
+        self.index = DataUnpickler(io.BytesIO((folder / INDEX).read_bytes())).load()
 
     def __contains__(self, key: str) -> bool:
-        return key in self._index.state_dict_metadata
+        return key in self.index.state_dict_metadata
 
     def meta_tensor(self, key: str) -> torch.Tensor:
         """Of the stored shape and type."""
-        stored = self._index.state_dict_metadata[key]
+        stored = self.index.state_dict_metadata[key]
         return torch.empty(stored.size, dtype=stored.properties.dtype, device="meta")
 
     def read_into(self, tensors: Mapping[str, torch.Tensor]) -> None:
         planner = dcp.DefaultLoadPlanner(flatten_state_dict=False)
-        planner.set_up_planner(dict(tensors), self._index)
+        planner.set_up_planner(dict(tensors), self.index)
         # Each stored piece is read whole, then copied. So one at a time, the largest while memory is still free.
         for item in sorted(planner.create_local_plan().items, key=lambda item: -math.prod(item.lengths)):
             piece = torch.load(self.stored_bytes(item.storage_index), map_location="cpu", weights_only=True)
@@ -142,7 +142,7 @@ class Shards:
 
     def stored_bytes(self, piece: MetadataIndex) -> io.BytesIO:
         """What ``torch.save`` wrote for one piece."""
-        name, start, length = place_of(self._index, piece)
+        name, start, length = place_of(self.index, piece)
         return io.BytesIO(read_range(self._folder / name, start, length))
 
     def read(self, key: str) -> torch.Tensor:
