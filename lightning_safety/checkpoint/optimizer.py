@@ -7,10 +7,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from lightning_safety.checkpoint.contents import replace_leaves
 from lightning_safety.checkpoint.load import shard_like, some
+from lightning_safety.compat import torchao
 from lightning_safety.parallel.optimizers.kinds import family, lineage
 from lightning_safety.parallel.optimizers.quantized import Quantized
 
@@ -61,6 +63,15 @@ def set_optimizer_state(optimizer: Optimizer, module: torch.nn.Module, state: Ma
         if "transformers.Adafactor" in lineage(member):  # it keeps fp32, which torch has rounded to the weight's dtype
             named = ((p, state["state"].get(name)) for name, p in module.named_parameters() if p in member.state)
             member.state.update({parameter: dict(values) for parameter, values in named if values})
+        _give_plain_weights_torchaos_moments(member)
+
+
+def _give_plain_weights_torchaos_moments(optimizer: Optimizer) -> None:
+    """Without our strategy, nothing stands between a ``Quantized`` and the optimizer's own code."""
+    for weight, values in getattr(optimizer, "state", {}).items():
+        if isinstance(values, dict) and not isinstance(weight, DTensor):
+            for key in [key for key, value in values.items() if isinstance(value, Quantized)]:
+                values[key] = torchao.new_moment(optimizer, key, weight, values[key].whole_parts())
 
 
 def _has_torchs_form(state: Any, parameters: int) -> bool:
