@@ -18,6 +18,7 @@ from lightning_safety.distributed.sync_check import Message, Phase, as_bytes, ch
 from lightning_safety.parallel.options import Options
 from lightning_safety.parallel.plan.module import Plan
 from lightning_safety.parallel.runtime.root import Root
+from lightning_safety.parallel.transforms.precision import needs_master_weight
 
 
 def check_weights(module: nn.Module, mesh: Mesh) -> None:
@@ -53,9 +54,9 @@ def place(
 ) -> None:
     """Move parameters to the device, in the dtype in which they are kept. Those on the meta device stay there."""
     for parameter in parameters:
-        # A frozen weight needs no fp32 master: if it came in the dtype in which it is used, it stays so.
+        # A weight that never changes needs no fp32 master: if it came in the dtype in which it is used, it stays so.
         stays = not parameter.is_floating_point() or (
-            not parameter.requires_grad and parameter.dtype == options.compute_dtype
+            not needs_master_weight(parameter) and parameter.dtype == options.compute_dtype
         )
         dtype = torch.float32 if parameter in in_float32 else parameter.dtype if stays else options.master_dtype
         parameter.data = _from_rank_zero(parameter.data.to(dtype), mesh)
