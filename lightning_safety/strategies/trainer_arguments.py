@@ -9,6 +9,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import nn
 
 from lightning_safety.compat.lightning.namespaces import either, follow, matching
+from lightning_safety.compat.lightning.stock import callbacks_of
 from lightning_safety.compat.lightning.trainer import given_checkpoint_io, is_batch_norm
 from lightning_safety.strategies.precision import ShardedPrecision
 
@@ -55,17 +56,14 @@ def asks_for_background_saves(trainer: Trainer) -> bool:
 
 
 def check_callbacks(trainer: Trainer) -> None:
-    """Refuse those of Lightning's that would fail on the shards, some of them only hours into the run."""
-    for name in ("StochasticWeightAveraging", "WeightAveraging", "ModelPruning"):
-        stock: Any = getattr(callbacks, name, ())  # the second is newer than the oldest Lightning that we support
-        stock = stock and matching(trainer, stock)
-        for callback in trainer.callbacks:  # type: ignore[attr-defined]
-            if isinstance(callback, stock) and "setup" not in _overridden(callback, stock):
-                raise ValueError(
-                    f"{type(callback).__name__} needs whole weights, and each rank has only shards. Average or prune "
-                    "the exported checkpoints, or keep your own average of p.detach().clone() for each parameter. "
-                    "Make those clones after sharding, as in on_fit_start."
-                )
+    """Refuse the one of Lightning's that would fail on the shards, and only at the end of an epoch."""
+    for callback in callbacks_of(trainer, "ModelPruning"):
+        if "setup" not in _overridden(callback, matching(callback, callbacks.ModelPruning)):
+            raise ValueError(
+                f"{type(callback).__name__} needs whole weights, and replaces the parameters that it prunes, but each "
+                "rank has only shards. Prune the exported model, or multiply the parameters by your own masks in "
+                "on_train_batch_end."
+            )
 
 
 def check_hardware(strategy: ParallelStrategy, num_nodes: int) -> None:

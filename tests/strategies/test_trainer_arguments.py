@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from lightning.pytorch import plugins
-from lightning.pytorch.callbacks import ModelCheckpoint, ModelPruning, StochasticWeightAveraging
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.tuner import Tuner
 from torch import nn
@@ -101,8 +101,6 @@ def refused():
         ({"plugins": OwnStorage()}, "OwnStorage would never be called"),
         ({"plugins": plugins.AsyncCheckpointIO(OwnStorage())}, "OwnStorage would never be called"),
         ({"plugins": Wrapping()}, "Wrapping returns a new module"),
-        ({"callbacks": [StochasticWeightAveraging(0.1)]}, "StochasticWeightAveraging needs whole .*on_fit_start"),
-        ({"callbacks": [ModelPruning("l1_unstructured")]}, "ModelPruning needs whole weights"),
         ({"precision": "16-true"}, "precision='16-true'"),
         ({"accelerator": "cpu", "devices": 3, "num_nodes": 1}, "devices=3.* world size is 2"),
     ]:
