@@ -37,6 +37,7 @@ from lightning_safety.strategies.checkpointing import Checkpoints, PathLike, wit
 from lightning_safety.strategies.collectives import Collectives, as_timedelta, choose_backend
 from lightning_safety.strategies.precision import ShardedPrecision
 from lightning_safety.strategies.steps import Steps
+from lightning_safety.strategies.stock.callbacks import StockCallbacks
 from lightning_safety.strategies.sync.checks import SyncChecks
 from lightning_safety.strategies.sync.epochs import EvenEpochs
 from lightning_safety.strategies.sync.evaluation import EachRowOnce
@@ -119,6 +120,7 @@ class FSDP2SafeStrategy(LaunchingStrategy):
         self._collectives = Collectives(tensor_parallel_size * context_parallel_size)
         self._checkpoints = self._checkpoints_class(async_checkpoint)
         self._until_teardown = ExitStack()
+        self._stock_callbacks = StockCallbacks()
 
     @property
     def _module(self) -> LightningModule:
@@ -144,6 +146,7 @@ class FSDP2SafeStrategy(LaunchingStrategy):
     def setup_environment(self) -> None:
         assert self.cluster_environment is not None
         trainer = self._module.trainer
+        self._stock_callbacks.start_run(trainer)
         self._checkpoints.in_background |= trainer_arguments.asks_for_background_saves(trainer)
         if trainer.state.fn == TrainerFn.FITTING:
             trainer_arguments.check_callbacks(trainer)
@@ -189,6 +192,7 @@ class FSDP2SafeStrategy(LaunchingStrategy):
         self.announce_device(module)
         session = self._collectives.session = prepared.session
         self.precision_plugin.attach(module, session)
+        self._stock_callbacks.after_sharding(session)
         by_token = self._loss_weighting == "token"
         self._steps = Steps(trainer, session, prepared.labels, self.precision_plugin.window, by_token)
         if self._mesh.hosts.group is not None:
@@ -227,6 +231,7 @@ class FSDP2SafeStrategy(LaunchingStrategy):
     def on_train_start(self) -> None:
         self._start_loop()
         self._checkpoints.start_training()
+        self._stock_callbacks.start_training()
 
     @override
     def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
@@ -274,6 +279,7 @@ class FSDP2SafeStrategy(LaunchingStrategy):
         assert self.cluster_environment is not None
         assert self.accelerator is not None
         self._until_teardown.close()
+        self._stock_callbacks.end_run()
         self._checkpoints.end_run()
         self.cluster_environment.teardown()
         self.accelerator.teardown()

@@ -12,6 +12,7 @@ from torchmetrics import Metric
 
 from lightning_safety.compat.transformers.models import find_models, is_model
 from lightning_safety.distributed.mesh import Mesh
+from lightning_safety.parallel.copies import allow_copies, snapshot
 from lightning_safety.parallel.loss.token_mean import LabelCounter
 from lightning_safety.parallel.options import Options
 from lightning_safety.parallel.parallelize import parallelize
@@ -67,9 +68,11 @@ def prepare(module: LightningModule, mesh: Mesh, options: Options, prove: bool) 
         if isinstance(metric, Metric):  # its states are neither parameters nor buffers
             metric.to(mesh.device)
     proofs = verify(module, mesh, options) if prove and (is_split or options.padding_free) else []
+    before = snapshot(module)
     with handed_over(module):
         session = parallelize(module, mesh, options)
     prepared = vars(module)[_KEY] = Prepared(session, LabelCounter(module), proofs)
+    allow_copies(before, session)
     return prepared
 
 

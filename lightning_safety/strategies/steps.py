@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from lightning_safety.compat.lightning.fetching import step_fetches
+from lightning_safety.compat.lightning.stock import skips_backward
 from lightning_safety.compat.lightning.trainer import out_of_batches, training_loaders
 from lightning_safety.distributed.sync_check import Message, Phase, sync_check
 from lightning_safety.parallel.loss.missing_logits import missing_logits_explained
@@ -22,6 +23,7 @@ from lightning_safety.parallel.loss.weighting import Window, scale_gradients
 from lightning_safety.parallel.runtime.lockstep import Tie
 from lightning_safety.parallel.runtime.session import Session
 from lightning_safety.parallel.runtime.user_autograd import UserAutograd
+from lightning_safety.parallel.transforms.precision import RoundedWrites
 from lightning_safety.strategies import remedies
 from lightning_safety.strategies.sync.repeated_batches import RepeatedBatches
 
@@ -39,6 +41,7 @@ class Steps:
         self._announced: set[str] = set()
         self._autograd = UserAutograd(session, partial(self.weigh, is_the_steps=False))
         self._repeated_batches = RepeatedBatches(session.mesh)
+        self._rounded_writes = RoundedWrites(trainer.lightning_module, session.options)
         self._ends_epoch = False
         self._batches = 0
 
@@ -74,6 +77,8 @@ class Steps:
 
     def run(self, step: Callable[[], Any]) -> Any:
         automatic = self._trainer.training and self._trainer.lightning_module.automatic_optimization
+        automatic = automatic and not skips_backward(self._trainer)
+        self._rounded_writes.look(self._trainer.training)
         self._given_weight = self._returned = None
         self._batches += self._trainer.training
         audits = self._trainer.training and self._batches.bit_count() == 1  # the 1st, 2nd, 4th, 8th...

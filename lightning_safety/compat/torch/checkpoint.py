@@ -14,12 +14,14 @@ from torch.distributed.tensor import DTensor
 as_plain_tensors = torch._C.DisableTorchFunctionSubclass
 SHALLOW_COPY_TEST = "_has_compatible_shallow_copy_type"  # what Module.to() asks of a parameter
 
-# What the pickle of a tensor names, and that of a distributed checkpoint's index.
+# What the pickle of a tensor names, and that of a distributed checkpoint's index. An older SWALR saves a formula.
 PICKLED_NAMES = {
     "torch.Size",
     "torch.device",
     "torch._utils._rebuild_parameter",
     "torch._utils._rebuild_tensor_v2",
+    "torch.optim.swa_utils.SWALR._cosine_anneal",
+    "torch.optim.swa_utils.SWALR._linear_anneal",
     "torch.serialization._get_layout",
     "torch.distributed.checkpoint.filesystem._StorageInfo",
     "torch.distributed.checkpoint.metadata.BytesStorageMetadata",

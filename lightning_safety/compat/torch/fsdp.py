@@ -133,6 +133,15 @@ def _patch_fsdp() -> None:
     factors = _fsdp_collectives._get_gradient_divide_factors
     _fsdp_collectives._get_gradient_divide_factors = partial(_divide_afterwards, factors)
     _fsdp_param_group.foreach_reduce = partial(_reduce_without_events, _fsdp_collectives.foreach_reduce)
+    _fsdp_param_group.FSDPParamGroup._init_mp_dtypes = _dtypes_of_trained_weights  # type: ignore[method-assign,assignment]
+
+
+def _dtypes_of_trained_weights(group: Any) -> None:
+    """torch 2.7 wants one dtype in a unit, also of frozen weights, which have no gradients that would need it."""
+    for weight in group.fsdp_params:
+        weight.init_dtype_attrs(group.mp_policy)
+    trained = ((w.orig_dtype, w.reduce_dtype) for w in group.fsdp_params if w.sharded_param.requires_grad)
+    group._orig_dtype, group._reduce_dtype = next(trained, (None, None))
 
 
 def _divide_afterwards(

@@ -13,7 +13,7 @@ from lightning_safety.distributed.mesh import Mesh
 from lightning_safety.parallel.options import Options
 from lightning_safety.parallel.plan.module import StackPlan
 
-_LIBRARIES = {"lightning_safety", "torch", "transformers", "peft", "accelerate"}
+_LIBRARIES = {"lightning_safety", "lightning", "pytorch_lightning", "torch", "transformers", "peft", "accelerate"}
 _REMEDY = (
     "Take hidden states from the model's output, with output_hidden_states=True, where they are whole. Or train "
     "without tensor_parallel_size and context_parallel_size."
