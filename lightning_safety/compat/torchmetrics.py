@@ -30,7 +30,8 @@ def sync_uneven_lists() -> None:
             setattr(metric, name, [])
         stock(metric, dist_sync_fn, process_group)
         for name in lists:
-            joined, reduce = list(chain.from_iterable(theirs[name] for theirs in everyone)), metric._reductions[name]
+            joined = list(chain.from_iterable(theirs[name] for theirs in everyone))
+            reduce: Any = metric._reductions[name]
             setattr(metric, name, reduce(joined) if reduce and joined else joined)
         return None
 

@@ -40,7 +40,7 @@ def batches(model: Any, chunks: int, device: torch.device, real_only: bool = Fal
     made: list[tuple[Batch, Tensor]] = [({"attention_mask": real.long()}, follows_real)]
     if "position_ids" in accepted:
         made.append(({"position_ids": positions}, positions > 0))
-    padding = setting(config, "pad_token_id") if real_only else None  # a classifier finds a row's end by it
+    padding: Any = setting(config, "pad_token_id") if real_only else None  # marks a row's end for a classifier
     for batch, counted in made:
         is_padded = padding is not None and "attention_mask" in batch
         batch["input_ids"] = tokens.masked_fill(~real, padding) if is_padded else tokens

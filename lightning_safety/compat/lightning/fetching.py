@@ -13,7 +13,7 @@ REPEATS_ROWS = "Using `DistributedSampler` with the dataloaders"  # how Lightnin
 
 class Fetched(NamedTuple):
     batch: Any
-    index: int
+    number: int
     loader: int
 
 

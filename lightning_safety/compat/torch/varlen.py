@@ -96,9 +96,9 @@ def _gradients(
     if query.is_cuda:
         sizes, options = _gpu_arguments(bounds, on_device, reach, scale)
         no_dropout = query.new_zeros(2, dtype=torch.uint64), query.new_empty(0, dtype=torch.float32)
-        states = _dense(gradient, query, key, value, output)
+        given = _dense(gradient, query, key, value, output)
         of_query, of_key, of_value = _aten._flash_attention_backward(
-            *states, log_sum_exp, *sizes, *no_dropout, **options
+            *given, log_sum_exp, *sizes, *no_dropout, **options
         )
         return of_query.contiguous(), of_key.contiguous(), of_value.contiguous()
     of_query, of_key, of_value = query.new_empty(query.shape), key.new_zeros(key.shape), value.new_zeros(value.shape)

@@ -57,7 +57,7 @@ def why_mask_is_needed(model: Any, stacks: Sequence[Stack]) -> str | None:
 
 def _user_of(module: nn.Module, mask: str) -> nn.Module | None:
     """The module that does more with this argument than to pass it on, down to an attention function."""
-    if (tree := _code(type(module))) is None:
+    if (tree := _code(type(module).forward)) is None:
         return module
     nodes = list(_reachable(tree, module))
     uses = {node for node in nodes if isinstance(node, ast.Name) and node.id == mask and isinstance(node.ctx, ast.Load)}
@@ -83,9 +83,9 @@ def _user_of(module: nn.Module, mask: str) -> nn.Module | None:
             names = _parameters(callee)
             for place, value in passed.items():
                 name = names[place] if isinstance(place, int) and place < len(names) else place
-                if user := _user_of(callee, name) if name in names else callee:  # type: ignore[arg-type]
+                if user := _user_of(callee, name) if name in names else callee:
                     return user
-                uses.discard(value)  # type: ignore[arg-type]
+                uses.discard(value)
     return module if uses else None
 
 
@@ -118,8 +118,8 @@ def _parameters(module: nn.Module) -> list[str]:
 
 
 @cache
-def _code(kind: type[nn.Module]) -> ast.AST | None:
+def _code(forward: Any) -> ast.AST | None:
     try:
-        return ast.parse(textwrap.dedent(inspect.getsource(kind.forward)))
+        return ast.parse(textwrap.dedent(inspect.getsource(forward)))
     except (OSError, TypeError, SyntaxError):  # as for a class that was typed at a prompt
         return None

@@ -78,7 +78,7 @@ class EachRowOnce:
         if (loader := min(message.payload for message in messages)) == _NO_LOADER:
             fetcher.done = True
             raise StopIteration
-        self._round = Fetched(_IDLE, self._round.index + 1 if loader == self._round.loader else 0, loader)
+        self._round = Fetched(_IDLE, self._round.number + 1 if loader == self._round.loader else 0, loader)
         idle = [rank for rank, message in enumerate(messages) if message.payload != loader]
         if own and own.loader == loader:
             self._round, self._held = own, None
@@ -91,7 +91,7 @@ class EachRowOnce:
 
     def _with_all_ranks(self, idle: list[int]) -> Fetched:
         loader, sampler, repeats = self._unrepeated.get(self._round.loader, ((), None, 0))
-        if sampler is not None and self._round.index == len(loader) - 1:
+        if sampler is not None and self._round.number == len(loader) - 1:
             self._warn(repeats, _OWN_COLLECTIVES)
             if loaders.own_rows(sampler.sampler) < len(sampler):
                 with seeded(0, self._mesh.device):

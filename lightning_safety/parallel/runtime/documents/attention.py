@@ -70,7 +70,7 @@ def _one_by_one(
     for (start, stop), (query, key, value) in zip(pairwise(mask.bounds.tolist()), documents, strict=True):
         for tile in varlen.tiles(0, stop - start, mask.reach):
             own = [part.transpose(0, 1)[None] for part in (query[tile.queries], key[tile.keys], value[tile.keys])]
-            options = {name: _own_scores(given, *divmod(start, length), tile, length) for name, given in kwargs.items()}
+            options = {name: _own_scores(given, start, tile, length) for name, given in kwargs.items()}
             bias = tile.bias(mask.reach, query) if tile.is_windowed or not is_sdpa else None
             if is_sdpa:
                 options["is_causal"] = bias is None and mask.reach[1] == 0
@@ -78,8 +78,9 @@ def _one_by_one(
     return torch.cat(outputs)
 
 
-def _own_scores(argument: Any, row: int, start: int, tile: varlen.Tile, length: int) -> Any:
+def _own_scores(argument: Any, offset: int, tile: varlen.Tile, length: int) -> Any:
     """The tile's part of a bias of rows x heads x queries x keys."""
     if not (isinstance(argument, Tensor) and argument.ndim == 4 and argument.shape[-2:] == (length, length)):
         return argument
+    row, start = divmod(offset, length)
     return argument[row % len(argument), None, :, start:, start:][..., tile.queries, tile.keys]
