@@ -1,6 +1,7 @@
 """Our own errors are diagnosed as the first release printed them, and as this one does."""
 
 from traceback import format_exception_only
+from collections import Counter
 from types import SimpleNamespace
 
 import pytest
@@ -54,8 +55,9 @@ def test_an_error_is_known_whichever_module_it_came_from(cause, error):
 def test_each_error_of_the_sync_check_is_known_as_it_is_worded_today(field):
     mine = Message(Phase.SETUP)
     hosts = SimpleNamespace(exchange=lambda _: [mine, mine._replace(**{field: 1})])
+    topology = Topology(world_size=2, tensor_size=2)
     with pytest.raises(RanksOutOfStep) as raised:
-        sync_check(SimpleNamespace(hosts=hosts, topology=Topology(world_size=2, tensor_size=2)), mine)
+        sync_check(SimpleNamespace(hosts=hosts, topology=topology, checks=Counter()), mine)
     assert diagnoses(printed(raised.value)) == ([("collective_mismatch", [1])],) * 2
 
 
