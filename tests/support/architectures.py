@@ -137,13 +137,13 @@ class Module(L.LightningModule):
 
     def on_train_start(self):
         self.started = True
-        first = next(block for block in self.model.modules() if isinstance(block, FSDPModule))
-        first.register_forward_hook(self.note_share, with_kwargs=True)
+        for block in (block for block in self.model.modules() if isinstance(block, FSDPModule)):
+            block.register_forward_hook(self.note_share, with_kwargs=True)
 
     def note_share(self, _, args, kwargs, output):
-        """The part of what the first block was handed that leaves it on this rank."""
+        """The part of what a stack's first block was handed that leaves it on this rank."""
         entering, leaving = [*args, *kwargs.values()][0], output[0] if isinstance(output, tuple | list) else output
-        self.share = leaving.numel() / entering.numel()
+        self.share = min(self.share, leaving.numel() / entering.numel())
 
     def training_step(self, index):
         loss, count = summed_loss(self.model, self.batches[index])
