@@ -46,7 +46,8 @@ def prove(model: Any, styles: Styles, mesh: Mesh, options: Options) -> set[nn.Mo
     """Returns the model's modules whose twins ran, and for which the proof therefore holds."""
     original = Original(styles, options.compute_dtype)
     options = replace(options, precision="32-true", compile=False, cpu_offload=False, tensor_parallel_plan={})
-    options = replace(options, fused_loss=options.fused_loss and model.get_output_embeddings() is not None)
+    has_head = model.get_output_embeddings() is not None
+    options = replace(options, float8=False, fused_loss=options.fused_loss and has_head)
     with seeded(0, mesh.device), torch.inference_mode(False), full_float32(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         with mesh.hosts.fail_together(_verdict):

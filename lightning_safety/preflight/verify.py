@@ -27,7 +27,8 @@ def verify(module: nn.Module, mesh: Mesh, options: Options) -> list[str]:
         lines = list(_prove_all(module, mesh, options))
     except Inexact as fault:
         working = [name_layout(other) + note for other, note in _alternatives(options) if _works(module, mesh, other)]
-        remedy = f"These are proved exact: {'; '.join(working)}. Or train" if working else "Train"
+        proved = "These are proved exact" + " but for float8" * bool(options.float8)
+        remedy = f"{proved}: {'; '.join(working)}. Or train" if working else "Train"
         rest = "with data parallelism alone" + ", and without padding_free" * options.padding_free
         raise ValueError(f"{fault}. {remedy} {rest}.") from fault.__cause__
     gaps = [line for line in lines if line.startswith(UNPROVED)]
@@ -68,14 +69,16 @@ def _prove_model(plans: list[StackPlan], mesh: Mesh, options: Options) -> str:
         raise Unproved("it is not a Hugging Face model")
     styles = {module: style for plan in plans for module, style in plan.styles.items()}
     covered = prove(model, styles, mesh, replace(options, padding_free=any(plan.drops_padding for plan in plans)))
+    agrees = "matches one process" if options.float8 else "is exact"  # which a run in float8 never is
     if idle := [part.name for plan in plans for part in plan.blocks if part.block not in covered]:
-        raise Unproved(f"text alone does not reach {idle[0]}; what it does reach is exact")
+        raise Unproved(f"text alone does not reach {idle[0]}; what it does reach {agrees}")
     unlike = {
+        ", without float8": bool(options.float8),
         f", in 32-true in place of {options.precision}": options.precision != "32-true",
         ", uncompiled": options.compile,
         f", with eager attention in place of {attention_of(model.config)}": needs_other_attention(model.config),
     }
-    return f"is exact with {name_layout(options)} on a small twin{''.join(filter(unlike.get, unlike))}"
+    return f"{agrees} with {name_layout(options)} on a small twin{''.join(filter(unlike.get, unlike))}"
 
 
 def _alternatives(options: Options) -> list[tuple[Options, str]]:

@@ -1,4 +1,4 @@
-"""The kinds of linear layer that tensor parallelism can split."""
+"""The kinds of linear layer that tensor parallelism can split, and that ``float8`` can convert."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -16,12 +16,14 @@ class LinearKind:
     output_dim: int = 0  # of its ``weight``
     per_output: tuple[str, ...] = ()  # further parameters with one row per output feature, such as scales
     output_width: str | None = None  # an attribute by which the forward shapes its result
+    is_plain: bool = False  # the forward multiplies by ``weight``, adds ``bias`` and does no more, so it can be replaced
 
 
 # By class, or by full name if the library is not to be imported. An entry holds for subclasses with the same forward.
 LINEAR_KINDS: dict[type[nn.Module] | str, LinearKind] = {
-    nn.Linear: LinearKind(),
-    "transformers.pytorch_utils.Conv1D": LinearKind(output_dim=1, output_width="nf"),  # GPT-2
+    nn.Linear: LinearKind(is_plain=True),
+    "transformers.pytorch_utils.Conv1D": LinearKind(output_dim=1, output_width="nf", is_plain=True),  # GPT-2
+    "transformers.models.falcon.modeling_falcon.FalconLinear": LinearKind(is_plain=True),
 }
 
 
