@@ -16,7 +16,9 @@ class LinearKind:
     output_dim: int = 0  # of its ``weight``
     per_output: tuple[str, ...] = ()  # further parameters with one row per output feature, such as scales
     output_width: str | None = None  # an attribute by which the forward shapes its result
-    is_plain: bool = False  # the forward multiplies by ``weight``, adds ``bias`` and does no more, so it can be replaced
+    is_plain: bool = (
+        False  # the forward multiplies by ``weight``, adds ``bias`` and does no more, so it can be replaced
+    )
 
 
 # By class, or by full name if the library is not to be imported. An entry holds for subclasses with the same forward.
