@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.data import default_collate
 
 from lightning_safety import FSDP2SafeStrategy
+from lightning_safety.compat.transformers.masks import can_defer_masks
 from lightning_safety.parallel.options import FLOAT8_RECIPES, Options
 from lightning_safety.parallel.plan.module import make_plan
 from lightning_safety.parallel.plan.summary import describe
@@ -96,6 +97,9 @@ def test_one_rank_gives_the_update_of_torchaos_conversion():
 @emulated
 @needs_torchao
 def test_split_layouts_give_the_update_of_torchaos_conversion():
+    llama()  # which imports the part of transformers that is asked about
+    if not can_defer_masks():
+        pytest.skip("padding_free needs transformers 4.53")
     ranks.run(2, check, ROWWISE | SP | {"padding_free": True}, llama, "left")
 
 

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence, Set
 from dataclasses import replace
+from typing import Any
 
 from torch import nn
 
@@ -56,7 +57,7 @@ def describe_float8(plans: Sequence[BlockPlan], options: Options) -> str:
     return f"{line}; not converted: {left}" if (left := _left(plans)) else line
 
 
-def _linear_layers(parent: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+def _linear_layers(parent: nn.Module, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Each one's path, and the layer under its adapters. The adapters' own layers are too thin to gain anything."""
     for name, child in parent.named_children():
         if linear_kind(child) or isinstance(base_layer(child), nn.Linear):
