@@ -19,6 +19,7 @@ PRECISIONS = {
     "bf16-true": (torch.bfloat16, torch.bfloat16),
     "16-mixed": (torch.float32, torch.float16),
 }
+FLOAT8_RECIPES = ("tensorwise", "rowwise", "rowwise_with_gw_hp")  # torchao's; True stands for the first
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Options:
     fused_loss: bool = False
     compile: bool = False
     padding_free: bool = False
+    float8: bool | str = False
     wrap: tuple[type[nn.Module] | str, ...] | None = None
     tensor_parallel_plan: Mapping[str, str] = field(default_factory=dict)
     precision: str = "32-true"
@@ -60,6 +62,14 @@ class Options:
                 raise ValueError(f"wrap takes module classes or their names, not {kind!r}.")
         if self.precision not in PRECISIONS:
             raise ValueError(f"precision={self.precision!r} is not supported. Use one of {', '.join(PRECISIONS)}.")
+        if not (isinstance(self.float8, bool) or self.float8 in FLOAT8_RECIPES):
+            raise ValueError(f"float8 must be True, False or one of {', '.join(FLOAT8_RECIPES)}, not {self.float8!r}.")
+        if self.float8 and self.precision == "64-true":
+            raise ValueError("float8 has no kernels for precision='64-true'. Use 'bf16-mixed', or train without it.")
+
+    @property
+    def float8_recipe(self) -> str:
+        return self.float8 if isinstance(self.float8, str) else FLOAT8_RECIPES[0]
 
     @property
     def master_dtype(self) -> torch.dtype:

@@ -15,6 +15,7 @@ from lightning_safety.parallel.runtime.cache import watch_calls
 from lightning_safety.parallel.runtime.session import Runtime, Session
 from lightning_safety.parallel.transforms.block import transform_stack
 from lightning_safety.parallel.transforms.compile import check_compiler
+from lightning_safety.parallel.transforms.float8 import check_float8
 from lightning_safety.parallel.transforms.fsdp import check_weights, place_buffers, shard_root
 from lightning_safety.parallel.transforms.precision import match_dtypes
 
@@ -27,6 +28,8 @@ def parallelize(module: nn.Module, mesh: Mesh, options: Options, original: Origi
     fused = language_models(module) if options.fused_loss else []
     if options.compile:
         check_compiler(mesh)
+    if options.float8:
+        check_float8(mesh, options)
 
     runtime = Runtime(plan, mesh, options)
     guard_attention()

@@ -63,6 +63,7 @@ class FSDP2SafeStrategy(LaunchingStrategy):
         fused_loss: Never build the full logits. ``outputs.logits`` is None when ``labels`` is passed.
         compile: ``torch.compile`` each block.
         padding_free: Drop the padding inside the model. Outputs keep their shape, with zeros at the padding.
+        float8: Multiply in float8 in the blocks' linear layers, which is not exact. True, or a recipe of torchao.
         wrap: The classes of the blocks to shard one by one, or their names. By default they are found.
         tensor_parallel_plan: Module patterns and their styles, such as ``"colwise"``, over the model's own plan.
         verify: Prove a split layout on a small twin of the model before the first step.
@@ -88,6 +89,7 @@ class FSDP2SafeStrategy(LaunchingStrategy):
         fused_loss: bool = False,
         compile: bool = False,
         padding_free: bool = False,
+        float8: bool | str = False,
         wrap: type[nn.Module] | str | Iterable[type[nn.Module] | str] | None = None,
         tensor_parallel_plan: Mapping[str, str] | None = None,
         verify: bool = True,
@@ -112,6 +114,7 @@ class FSDP2SafeStrategy(LaunchingStrategy):
             fused_loss=fused_loss,
             compile=compile,
             padding_free=padding_free,
+            float8=float8,
             wrap=None if wrap is None else (wrap,) if isinstance(wrap, type | str) else tuple(wrap),
             tensor_parallel_plan=dict(tensor_parallel_plan or {}),
         )

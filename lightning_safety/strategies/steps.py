@@ -142,7 +142,8 @@ class Steps:
     def _announce(self, weighted: bool, given: bool) -> None:
         if weighted:
             how = "by the step's loss_weight" if given else "by token"
-            line = f"{how}, so the update is that of one process on the whole batch"
+            inexact = self._session.options.float8
+            line = how if inexact else f"{how}, so the update is that of one process on the whole batch"
         else:
             line = "by batch, a mean of means as under DDP"
             if self._by_token:

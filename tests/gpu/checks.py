@@ -36,6 +36,12 @@ CHECKS = [
         ),
     ),
     Check("compile", 200, pytest("gpu/compiler.py")),
+    Check(
+        "float8",
+        100,
+        pytest("parallel/test_float8.py::test_one_rank_gives_the_update_of_torchaos_conversion"),
+        needs=("torchao",),
+    ),
     Check("liger", 200, pytest("parallel/test_liger.py"), needs=("liger_kernel",)),
     Check(
         "attention",
@@ -55,4 +61,7 @@ CHECKS = [
     Check("speed", 220, SPEED, small=["--tiny"], alone=True),
     Check("padded", 200, [*SPEED, "--workload=padded", *BEST], small=["--tiny"], alone=True),
     Check("packed", 200, [*SPEED, "--workload=packed", *BEST], small=["--tiny"], alone=True),
+    Check(
+        "float8_speed", 400, ["benchmarks/float8.py", "--rounds=2"], small=["--tiny"], alone=True, needs=("torchao",)
+    ),
 ]

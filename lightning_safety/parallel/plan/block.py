@@ -52,6 +52,8 @@ class BlockPlan:
     has_dropout: bool
     input_dtype: torch.dtype | None  # to which the hidden states are cast on the way in
     units: tuple[Unit, ...]  # the innermost first
+    float8: tuple[str, ...] = ()  # the linear layers that multiply in float8
+    not_float8: tuple[str, ...] = ()  # for each of the others, the reason
 
     def per_token(self, argument: str) -> PerToken | None:
         """The kind of an argument. A block may take any as ``**kwargs``, so they cannot be listed."""

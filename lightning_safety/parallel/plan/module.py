@@ -12,6 +12,7 @@ from lightning_safety.compat.transformers.weights import float32_names
 from lightning_safety.parallel.options import Options
 from lightning_safety.parallel.plan.anatomy import is_attention
 from lightning_safety.parallel.plan.block import BlockPlan, plan_block
+from lightning_safety.parallel.plan.float8 import check_float8_layers, plan_float8, spared_weights
 from lightning_safety.parallel.plan.masks import text_stacks, why_mask_is_needed
 from lightning_safety.parallel.plan.structure import Stack, find_stacks, shared_parameters
 from lightning_safety.parallel.plan.styles import Styles
@@ -61,6 +62,10 @@ def make_plan(module: nn.Module, options: Options, original: Original | None = N
     if options.padding_free:
         unpadded = _unpadded_stacks(module, stacks)
         plans = [replace(plan, drops_padding=plan.stack in unpadded) for plan in plans]
+    if options.float8:
+        spared = spared_weights(module, shared, float32)
+        plans = [replace(plan, blocks=tuple(plan_float8(b, spared, options) for b in plan.blocks)) for plan in plans]
+        check_float8_layers([block for plan in plans for block in plan.blocks], options)
     return Plan(tuple(plans), frozenset(shared), replicated_parameters(module, dtype), float32)
 
 

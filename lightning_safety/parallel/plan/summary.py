@@ -7,6 +7,7 @@ from torch import nn
 from lightning_safety.distributed.topology import Topology
 from lightning_safety.parallel.options import Options
 from lightning_safety.parallel.plan.branches import Branch
+from lightning_safety.parallel.plan.float8 import describe_float8
 from lightning_safety.parallel.plan.module import Plan
 
 
@@ -26,6 +27,8 @@ def describe(module: nn.Module, plan: Plan, topology: Topology, options: Options
     )
     if count := sum(parameter.numel() for parameter in plan.float32):
         lines[-1] += f", but for {count:,} that transformers keeps in float32, which every rank holds whole"
+    if options.float8:
+        lines.append(describe_float8([block for stack in plan.stacks for block in stack.blocks], options))
     return lines
 
 

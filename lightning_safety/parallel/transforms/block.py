@@ -15,6 +15,7 @@ from lightning_safety.parallel.runtime.session import Runtime
 from lightning_safety.parallel.transforms.branches import feed_branches
 from lightning_safety.parallel.transforms.compile import Compiler
 from lightning_safety.parallel.transforms.dropout import separate_dropout
+from lightning_safety.parallel.transforms.float8 import convert_to_float8
 from lightning_safety.parallel.transforms.fsdp import gather_for_inference, place, shard
 from lightning_safety.parallel.transforms.precision import cast_input
 from lightning_safety.parallel.transforms.recompute import recompute, take_over_from_model
@@ -28,7 +29,7 @@ log = logging.getLogger(__name__)
 
 # Each may change a block's submodules, or put others in their place, as quantization does. It finds the block whole, on
 # the device, with rank 0's values or on the meta device, and the block is split and sharded afterwards.
-CONVERSIONS: list[Callable[[BlockPlan, Options], None]] = []
+CONVERSIONS: list[Callable[[BlockPlan, Options], None]] = [convert_to_float8]
 
 
 def transform_stack(
