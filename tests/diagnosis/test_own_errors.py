@@ -1,7 +1,7 @@
 """Our own errors are diagnosed as the first release printed them, and as this one does."""
 
-from traceback import format_exception_only
 from collections import Counter
+from traceback import format_exception_only
 from types import SimpleNamespace
 
 import pytest
