@@ -6,6 +6,7 @@ from itertools import chain
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics.utilities.distributed import gather_all_tensors
@@ -18,20 +19,27 @@ def sync_uneven_lists() -> None:
 
     @wraps(stock)
     def sync(metric: Metric, dist_sync_fn: Any = gather_all_tensors, process_group: Any = None) -> None:
-        def gather(own: Tensor) -> list[Tensor]:
-            return dist_sync_fn(own.to(metric.device), group=process_group or metric.process_group)
+        group, reductions = process_group or metric.process_group, metric._reductions
+        # A metric that is no part of the module was never moved to the GPU, though its lists hold tensors from there.
+        is_nccl = dist.is_initialized() and dist.get_backend(group) == "nccl"
+        device = torch.device("cuda") if is_nccl else metric.device
 
-        lists = {name: state for name in metric._reductions if isinstance(state := getattr(metric, name), list)}
+        def gather(own: Tensor) -> list[Tensor]:
+            return dist_sync_fn(own.to(device), group=group)
+
+        lists = {name: state for name in reductions if isinstance(state := getattr(metric, name), list)}
         lengths = gather(torch.tensor(list(map(len, lists.values())))) if lists else []
         if all(torch.equal(theirs, lengths[0]) for theirs in lengths):
             return stock(metric, dist_sync_fn, process_group)
-        everyone = [_unpack(packed, metric.device) for packed in gather(_pack(lists))]
-        for name in lists:
-            setattr(metric, name, [])
-        stock(metric, dist_sync_fn, process_group)
+        everyone = [_unpack(packed, device) for packed in gather(_pack(lists))]
+        metric._reductions = {name: reduce for name, reduce in reductions.items() if name not in lists}
+        try:
+            stock(metric, dist_sync_fn, process_group)
+        finally:
+            metric._reductions = reductions
         for name in lists:
             joined = list(chain.from_iterable(theirs[name] for theirs in everyone))
-            reduce: Any = metric._reductions[name]
+            reduce: Any = reductions[name]
             setattr(metric, name, reduce(joined) if reduce and joined else joined)
         return None
 
