@@ -21,11 +21,12 @@ from lightning_safety.compat.torch.dtensor import full
 from lightning_safety.compat.torch.foreach import take_mixed_lists
 from lightning_safety.distributed.sync_check import Message, Phase, RanksOutOfStep, sync_check
 from lightning_safety.parallel.plan.structure import has_forward
+from lightning_safety.parallel.runtime.cache import watch_calls
 from lightning_safety.parallel.runtime.session import Session
 from lightning_safety.parallel.wrapping import Forward, standing_in, wrap
 
 _OUR_PACKAGES = ("lightning_safety.", "torch.distributed.")
-_ABSENT = object()
+_ABSENT, _OUTERMOST = object(), object()
 _REMEDY = "Make the copy in __init__, setup or configure_model, where it is sharded like the rest of the module."
 
 Snapshot = Mapping[nn.Module, tuple[type, dict[str, Any]]]
@@ -62,9 +63,13 @@ class _Copier:
             # torch's own way would copy the mesh too.
             if id(found) not in memo and isinstance(shard := shards.get(found, found), DTensor):
                 memo[id(found)] = nn.Parameter(shard.detach().clone(), shard.requires_grad)
+        memo.setdefault(id(_OUTERMOST), self)
         with self._as_it_was():
             twin = copy.deepcopy(self.module, memo)
         undo = {"forward": vars(twin).get("forward", _ABSENT)}
+        if memo[id(_OUTERMOST)] is self:
+            del memo[id(_OUTERMOST)]
+            watch_calls(twin, states={}, announce=lambda _: None)  # it keeps packed documents apart, like the original
         if has_forward(twin):
             wrap(twin, partial(_with_whole_weights, twin, self.session))
         vars(twin)["__deepcopy__"] = replace(self, module=twin, undo=undo)

@@ -124,9 +124,18 @@ def warns_of_an_average_that_is_not_recognised():
     assert len(warnings) == (lines.rank() == 0)
 
 
+@torch.no_grad()
+def keeps_packed_documents_apart(teacher, plain):
+    tokens, positions = torch.arange(3, 15, device=ranks.DEVICE)[None], torch.arange(12, device=ranks.DEVICE)[None] % 6
+    wanted = plain(tokens.view(2, 6).cpu()).logits.view(1, 12, -1)
+    for model in (teacher, copy.deepcopy(teacher)):
+        torch.testing.assert_close(model(tokens, position_ids=positions).logits.cpu(), wanted, atol=1e-4, rtol=1e-4)
+
+
 def teachers():
     distils_as_one_process(TP, "__init__", foreach)
-    distils_as_one_process(SP, "on_fit_start", averaged_model, tie_word_embeddings=True)
+    ours, plain = distils_as_one_process(SP, "on_fit_start", averaged_model, tie_word_embeddings=True)
+    keeps_packed_documents_apart(ours.teacher, plain.teacher)
     keeps_small_updates_under_mixed_precision()
     warns_of_an_average_that_is_not_recognised()
 
