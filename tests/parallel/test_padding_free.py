@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from peft import LoraConfig, get_peft_model
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import default_collate
 from transformers import AutoModelForMaskedLM, AutoModelForSequenceClassification
@@ -77,6 +78,21 @@ def test_a_packed_row_makes_nothing_as_large_as_tokens_by_tokens(family, attenti
     with Largest() as largest:
         model(input_ids=tokens, position_ids=positions, labels=tokens).loss.backward()
     assert 1024 * models.VOCABULARY <= largest.size < 1024**2 / 4
+
+
+def test_a_packed_row_has_a_second_derivative_with_the_kernel_that_has_one():
+    tokens, positions = torch.randint(3, models.VOCABULARY, (1, 12)), torch.arange(12)[None] % 6
+
+    def of_penalty(model, **batch):
+        weight = model.model.layers[0].self_attn.q_proj.weight
+        with sdpa_kernel(SDPBackend.MATH):
+            (gradient,) = torch.autograd.grad(model(**batch).logits.square().sum(), weight, create_graph=True)
+        return torch.autograd.grad(gradient.square().sum(), weight)[0]
+
+    watch_calls(model := models.model(), states={}, announce=lambda _: None)
+    got = of_penalty(model, input_ids=tokens, position_ids=positions)
+    wanted = of_penalty(models.model(), input_ids=tokens.view(2, 6))
+    assert (got - wanted).norm() < 1e-4 * wanted.norm()
 
 
 def own_loss(model, batch):
@@ -196,6 +212,10 @@ def look_at_outputs():
                 (output.logits, *output.hidden_states), (wanted.logits, *wanted.hidden_states), strict=True
             ):
                 torch.testing.assert_close(got.cpu(), expected * real[..., None], atol=1e-4, rtol=1e-4)
+            # The head, called by itself after a batch that has its padding elsewhere.
+            masks = batch["attention_mask"], batch["attention_mask"].flip(1)
+            hidden, _ = (self.model.transformer(batch["input_ids"], attention_mask=mask)[0] for mask in masks)
+            torch.testing.assert_close(self.model.lm_head(hidden), output.logits)
             prompts = {name: batch[name] for name in ("input_ids", "attention_mask")}
             assert self.model.generate(**prompts, max_new_tokens=3).tolist() == generated
 
@@ -225,9 +245,11 @@ def mix_tokens_otherwise():
         model.model.layers[1].mlp.register_forward_pre_hook(lambda _, args: (args[0] + args[0].mean(1, keepdim=True),))
         return model
 
+    unchunked = {"attention_chunk_size": None, "layer_types": ["full_attention"] * 2, "intermediate_size_mlp": 48}
     for build, cause in [
         (partial(models.model, "mamba"), "MambaMixer carries state"),
         (partial(models.model, "doge"), "DogeAttention does not leave the mask"),
+        (partial(models.model, "llama4_text", **unchunked), "Llama4TextAttention counts tokens"),
         (smoothed, "is not exact with padding_free=True"),
     ]:
         with pytest.raises(ValueError, match=f"{cause}.* without padding_free"):

@@ -44,8 +44,13 @@ def tiles(start: int, stop: int, reach: Sequence[int]) -> Iterator[Tile]:
         yield Tile(slice(first, last), slice(max(start, first - back), min(stop, last + ahead)), is_windowed=True)
 
 
+def has_kernel(device: torch.device) -> bool:
+    """False too where ``sdpa_kernel`` rules out flash attention, as a second derivative needs. It binds a CPU too."""
+    return torch.backends.cuda.flash_sdp_enabled() and (device.type == "cpu" or _has_gpu_kernel(device))
+
+
 @cache
-def has_gpu_kernel(device: torch.device) -> bool:
+def _has_gpu_kernel(device: torch.device) -> bool:
     """Its results had another shape before torch had a public function for it, and still have on ROCm."""
     is_known = device.type == "cuda" and torch.version.cuda and find_spec("torch.nn.attention.varlen")
     return bool(
@@ -55,9 +60,9 @@ def has_gpu_kernel(device: torch.device) -> bool:
     )
 
 
-def fits_kernel(query: Tensor, value: Tensor, gpu_kernel: bool) -> bool:
+def fits_kernel(query: Tensor, value: Tensor) -> bool:
     size = query.shape[-1]
-    fits_gpu = gpu_kernel and query.dtype in (torch.float16, torch.bfloat16) and size % 8 == 0 and size <= 256
+    fits_gpu = query.dtype in (torch.float16, torch.bfloat16) and size % 8 == 0 and size <= 256
     return size == value.shape[-1] and (query.device.type == "cpu" or fits_gpu)
 
 

@@ -15,6 +15,7 @@ from lightning_safety.compat.transformers.config import attention_of
 from lightning_safety.compat.transformers.masks import IMPLEMENTATIONS, can_defer_masks
 from lightning_safety.compat.transformers.models import setting
 from lightning_safety.parallel.plan import traits
+from lightning_safety.parallel.plan.anatomy import attention_modules, mentions
 from lightning_safety.parallel.plan.structure import Stack, find_stacks
 
 
@@ -52,6 +53,10 @@ def why_mask_is_needed(model: Any, stacks: Sequence[Stack]) -> str | None:
         names = [name for name in _parameters(layer) if name in traits.MASKS]
         if user := next(filter(None, (_user_of(layer, name) for name in names)), None if names else layer):
             return f"its {type(user).__name__} does not leave the mask to one of transformers' attention functions"
+        # Llama 4's temperature changes only after thousands of tokens, where no proof on short rows would see it.
+        for part in attention_modules(layer):
+            if getattr(part, "is_causal", False) and mentions(part, "arange"):
+                return f"its {type(part).__name__} counts tokens from the start of a row"
     return None
 
 

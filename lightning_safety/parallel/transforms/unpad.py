@@ -57,11 +57,18 @@ def restore_model_outputs(stack: Stack, state: ForwardState, reads: PaddingReads
             return tuple(padding.restore(item[None], reads).flatten(0, 1) for item in value)
         return restore(padding, value)
 
+    # Of each pass through the blocks in a call of the model. Outside one, the head may get the states of any batch.
+    for_head: list[Padding | None] | None = None
+
     @around(stack.base)
     def forward(inner: Forward, *args: Any, **kwargs: Any) -> Any:
-        state.padding = None
-        output = inner(*args, **kwargs)
-        if (padding := state.padding) is None:
+        try:
+            output = inner(*args, **kwargs)
+        finally:
+            padding, state.padding = state.padding, None
+        if for_head is not None:
+            for_head.append(padding)
+        if padding is None:
             return output
         if isinstance(output, tuple):
             return tuple(restore_collected(padding, value) for value in output)
@@ -73,7 +80,7 @@ def restore_model_outputs(stack: Stack, state: ForwardState, reads: PaddingReads
 
         @around(head)
         def project(inner: Forward, *args: Any, **kwargs: Any) -> Any:
-            padding = state.padding
+            padding = for_head[0] if for_head and len(for_head) == 1 else None
             if padding is None or state.fuses_loss or len(args) != 1 or not padding.fits(args[0]):
                 return inner(*args, **kwargs)
             return padding.restore(inner(padding.drop(args[0]), **kwargs), reads)
@@ -82,12 +89,14 @@ def restore_model_outputs(stack: Stack, state: ForwardState, reads: PaddingReads
 
     @around(stack.model)
     def forget(inner: Forward, *args: Any, **kwargs: Any) -> Any:
+        nonlocal for_head
+        for_head = []
         # A fused loss leaves out the tokens without a label by itself.
         state.fuses_loss = fused_loss and signature.named(args, kwargs).get("labels") is not None
         try:
             return inner(*args, **kwargs)
         finally:
-            state.padding, state.fuses_loss = None, False
+            for_head, state.fuses_loss = None, False
 
 
 def _real_tokens(padding: Padding, name: str, value: Any) -> Any:

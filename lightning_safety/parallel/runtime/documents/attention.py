@@ -20,7 +20,7 @@ class DocumentMask:
     bounds: Tensor  # on the host
     on_device: Tensor
     reach: Reach
-    gpu_kernel: bool
+    has_kernel: bool
 
 
 def accept_document_masks(module: nn.Module) -> None:
@@ -46,7 +46,7 @@ def _attend(
         device = query.device.type
         is_cast = torch.is_autocast_enabled(device) and value.dtype != torch.float64
         states = [tensor.to(torch.get_autocast_dtype(device) if is_cast else value.dtype) for tensor in states]
-        if varlen.fits_kernel(states[0], value, mask.gpu_kernel):
+        if mask.has_kernel and varlen.fits_kernel(states[0], value):
             scale = size**-0.5 if kwargs.get("scaling") is None else kwargs["scaling"]
             output, _ = varlen.varlen_attention(*states, mask.bounds, mask.on_device, list(mask.reach), scale)
             return output.unflatten(0, (rows, length))

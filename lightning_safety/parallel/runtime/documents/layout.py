@@ -78,7 +78,7 @@ class Layout:
     padding: Padding | None  # if it is dropped
 
     def mask(self, reach: Reach) -> DocumentMask:
-        return DocumentMask(self.bounds, self.on_device, reach, varlen.has_gpu_kernel(self.on_device.device))
+        return DocumentMask(self.bounds, self.on_device, reach, varlen.has_kernel(self.on_device.device))
 
 
 def find_layout(numbers: Tensor | None, real: Tensor | None, like: Tensor, drops_padding: bool) -> Layout | None:
