@@ -124,6 +124,15 @@ def warns_of_an_average_that_is_not_recognised():
     assert len(warnings) == (lines.rank() == 0)
 
 
+def refuses_to_average_rounded_copies():
+    kept = {"reshard_after_forward": False}
+    for update in (multiply_and_add, assign):
+        module = Distilling("__init__", update, in_step=True)
+        with pytest.raises(RuntimeError, match=r"rounded to torch\.bfloat16"):
+            runs.trainer(kept, precision="bf16-mixed").fit(module, runs.batches(kept, 1))
+    distils_as_one_process(kept, "__init__", multiply_and_add, in_step=True)
+
+
 @torch.no_grad()
 def keeps_packed_documents_apart(teacher, plain):
     tokens, positions = torch.arange(3, 15, device=ranks.DEVICE)[None], torch.arange(12, device=ranks.DEVICE)[None] % 6
@@ -138,6 +147,7 @@ def teachers():
     keeps_packed_documents_apart(ours.teacher, plain.teacher)
     keeps_small_updates_under_mixed_precision()
     warns_of_an_average_that_is_not_recognised()
+    refuses_to_average_rounded_copies()
 
 
 def test_a_teacher_follows_its_student_as_in_one_process():

@@ -13,9 +13,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from lightning_safety.compat.torch import fsdp
 from lightning_safety.compat.torch.dtensor import as_gradient, laid_out_like, local
 from lightning_safety.compat.torch.gradients import gradients_of, is_scalar
 from lightning_safety.compat.torch.graph import leaves
@@ -26,6 +27,11 @@ _DIFFERENT_OPERANDS = (
     "The loss combines a sharded weight, element by element, with a plain tensor that differs between the ranks. Each "
     "rank would use its own for a part of the weight. Take copies of weights in on_fit_start, when all ranks have rank "
     "0's. If the tensor comes from the batch, combine it with weight.full_tensor()."
+)
+_ROUNDED = (
+    "A step combines sharded weights with those of a block that has already run, as the update of a moving average "
+    "does. With reshard_after_forward=False, that block shows copies that are rounded to {} until backward. Do this "
+    "before the step's first forward or in on_train_batch_end, or leave reshard_after_forward on."
 )
 _STRAY = (
     "A term that a step computed from sharded weights was differentiated after that step. Compute it in the step "
@@ -75,8 +81,8 @@ def is_penalty(start: Any) -> bool:
 
 
 class Penalties:
-    def __init__(self, mesh: Mesh) -> None:
-        self._mesh = mesh
+    def __init__(self, mesh: Mesh, blocks: Collection[nn.Module]) -> None:
+        self._mesh, self._blocks = mesh, blocks
         self._gathered: list[_Gathered] = []
         self._operands: list[Tensor] | None = None  # their sums
 
@@ -96,6 +102,13 @@ class Penalties:
     def expect_equal(self, operand: Tensor) -> None:
         if self._operands is not None:
             self._operands.append(operand.detach().sum(dtype=torch.float64).to(self._mesh.device))
+
+    def expect_unrounded(self, operand: Tensor) -> None:
+        """It is known by its shape, since it may have been scaled or cast on its way here."""
+        for block in filter(fsdp.is_gathered, self._blocks):
+            for shard, copy in fsdp.copies(block).items():
+                if copy.shape == operand.shape and copy.dtype != shard.dtype:
+                    raise RuntimeError(_ROUNDED.format(copy.dtype))
 
     @contextmanager
     def during_backward(self, only_one: bool, inputs: Collection[Tensor] = ()) -> Iterator[None]:

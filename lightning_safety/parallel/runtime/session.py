@@ -75,7 +75,7 @@ class Session:
         self._root, self._lockstep, self._audit = root, runtime.lockstep, runtime.audit
         blocks = [block for stack in runtime.states for block in stack.blocks.values()]
         self._units: list[Any] = [root, *blocks]
-        self._usage, self._penalties = Usage(self._units, mesh), Penalties(mesh)
+        self._usage, self._penalties = Usage(self._units, mesh), Penalties(mesh, blocks)
         self.phase = StepPhase.SHARDED
         self.parameters: list[nn.Parameter] = []  # as the optimizer has them
         self._padding_reads = runtime.padding_reads

@@ -23,6 +23,9 @@ class Recorder(Protocol):
     def expect_equal(self, operand: Tensor) -> None:
         """Each rank takes its own part of this plain tensor, so it must be the same on all."""
 
+    def expect_unrounded(self, operand: Tensor) -> None:
+        """This plain tensor meets shards with no gradient, as a student's weight meets its teacher's."""
+
 
 class Step:
     """The step that is under way, if there is one."""
@@ -71,6 +74,8 @@ def spread(operand: Tensor, like: DTensor) -> Tensor:
     """A plain operand, as one that can meet a sharded tensor."""
     if Step.recorder is not None and is_differentiated(like):
         Step.recorder.expect_equal(operand)
+    elif Step.recorder is not None:
+        Step.recorder.expect_unrounded(operand)
     return spread_like(operand.expand(like.shape), like, operand.dtype) if operand.ndim else operand.to(like.device)
 
 
