@@ -25,6 +25,7 @@ from lightning_safety.parallel.parallelize import parallelize
 from lightning_safety.parallel.plan.module import Original
 from lightning_safety.parallel.plan.styles import Styles
 from lightning_safety.parallel.runtime.cache import watch_calls
+from lightning_safety.parallel.runtime.documents.packing import PaddingKept
 from lightning_safety.parallel.runtime.session import Session
 from lightning_safety.parallel.transforms.sequence import SequenceSplit
 from lightning_safety.preflight.probe import Batch, Probe, batches, differences, first_stray
@@ -50,6 +51,7 @@ def prove(model: Any, styles: Styles, mesh: Mesh, options: Options) -> set[nn.Mo
     options = replace(options, float8=False, fused_loss=options.fused_loss and has_head)
     with seeded(0, mesh.device), torch.inference_mode(False), full_float32(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
+        warnings.simplefilter("error", PaddingKept)  # or the proof would hold for an option that did nothing
         with mesh.hosts.fail_together(_verdict):
             guide = build_guide(model, options.tensor_parallel_size)
         try:
@@ -135,7 +137,7 @@ def _verdict(error: Exception, split_twin: nn.Module | None = None) -> Exception
     if isinstance(error, Unfusable):  # no fault of the layout
         return error
     reason = " ".join(str(error).split())[:300].rstrip(".")
-    reason = reason if type(error) is ValueError else f"{type(error).__name__}: {reason}"
+    reason = reason if type(error) in (ValueError, PaddingKept) else f"{type(error).__name__}: {reason}"
     return Unproved(reason) if split_twin is None else Inexact(f"{_culprit(error, split_twin)} fails ({reason})")
 
 

@@ -63,6 +63,7 @@ def _has_gpu_kernel(device: torch.device) -> bool:
 def fits_kernel(query: Tensor, value: Tensor) -> bool:
     size = query.shape[-1]
     fits_gpu = query.dtype in (torch.float16, torch.bfloat16) and size % 8 == 0 and size <= 256
+    fits_gpu = fits_gpu and not 192 < size <= 224  # whose backward needs more shared memory than some GPUs have
     return size == value.shape[-1] and (query.device.type == "cpu" or fits_gpu)
 
 

@@ -35,6 +35,10 @@ from lightning_safety.parallel.wrapping import Arguments, Signature
 _OWN_ROWS = "Give each document a row of its own, with padding and an attention_mask."
 
 
+class PaddingKept(UserWarning):
+    pass
+
+
 @dataclass
 class _Documents:
     numbers: Tensor  # rows x tokens: which of its row's documents each token belongs to
@@ -216,7 +220,9 @@ class Packing:
     def _keep_padding(self, reason: str) -> None:
         if reason not in self._warned:
             self._warned.add(reason)
-            warnings.warn(f"padding_free=True keeps the padding of some batches, because {reason}.", stacklevel=1)
+            warnings.warn(
+                f"padding_free=True keeps the padding of some batches, because {reason}.", PaddingKept, stacklevel=1
+            )
 
     def _warn(self, obstacle: str, remedy: str) -> None:
         """On any rank that meets it, since rank 0's rows may never be packed."""
