@@ -12,23 +12,21 @@ from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch import LightningDataModule, Trainer
 from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.trainer.states import TrainerFn
-from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_safety.checkpoint.contents import OPTIMIZERS
 from lightning_safety.checkpoint.hyperparameters import DISPENSABLE
-from lightning_safety.checkpoint.interop.last import successor_of
+from lightning_safety.checkpoint.interop.foreign import is_foreign
+from lightning_safety.checkpoint.interop.last import last_in
 from lightning_safety.checkpoint.interop.whole import device_for, is_ours, read_hyperparameters, read_whole
 from lightning_safety.checkpoint.optimizer import set_optimizer_state
 from lightning_safety.checkpoint.randomness import was_shuffled_for_ranks
 from lightning_safety.checkpoint.storage import folder
 from lightning_safety.checkpoint.storage.drafts import Draft
-from lightning_safety.checkpoint.storage.latest import newest
 from lightning_safety.checkpoint.storage.paths import AnyPath, locate
 from lightning_safety.compat.intercept import intercepted
 from lightning_safety.compat.lightning import loading
 from lightning_safety.compat.lightning.namespaces import either
-from lightning_safety.strategies import FSDP2SafeStrategy
-from lightning_safety.strategies.checkpointing import METRICS, POSITION, require_same_count
+from lightning_safety.strategies.checkpointing import METRICS, POSITION, require_same_count, warn_of
 from lightning_safety.strategies.precision import ShardedPrecision
 from lightning_safety.strategies.resume import Position, ResumeState
 
@@ -117,23 +115,14 @@ class _Resume:
 
 
 def _choose_last(trainer: Trainer, folders: Mapping[str, str]) -> str | None:
-    """Our newest checkpoint, unless another strategy has carried on from there."""
-    if isinstance(trainer.strategy, FSDP2SafeStrategy):
-        with suppress(OSError):  # it looks for its own once more, and reports a failure on all ranks together
-            ours, _ = newest(map(locate, folders))
-            return _successor(ours, folders)
-    elif loading.reads_single_files(trainer.strategy):
-        ours, passed_over = newest(map(locate, folders))
-        if ours is not None and is_ours(ours):
-            for fault in passed_over:
-                rank_zero_warn(f'ckpt_path="last" passes over a checkpoint that it cannot read. {fault}')
-            return _successor(ours, folders) or str(ours)
-    return None
-
-
-def _successor(ours: AnyPath | None, folders: Mapping[str, str]) -> str | None:
-    theirs = (path for place, pattern in folders.items() for path in locate(place).glob(pattern))
-    return str(found) if ours is not None and (found := successor_of(ours, theirs)) else None
+    """Our newest checkpoint, unless another strategy has carried on from there. Our strategy looks for itself."""
+    if not loading.reads_single_files(trainer.strategy):
+        return None
+    found, passed_over = last_in(folders)
+    if found is None or not (is_ours(found) or is_foreign(found)):
+        return None
+    warn_of(passed_over)
+    return str(found)
 
 
 def _save_file(write: Callable[[Any], None], given: Any) -> None:

@@ -22,11 +22,12 @@ from lightning_safety.checkpoint.hf.models import MODELS, canonical_names, descr
 from lightning_safety.checkpoint.hf.stored import set_aside, stream_in
 from lightning_safety.checkpoint.hyperparameters import without_unsavable
 from lightning_safety.checkpoint.interop.foreign import is_foreign, read_foreign
+from lightning_safety.checkpoint.interop.last import last_in
 from lightning_safety.checkpoint.load import read_checkpoint, some
 from lightning_safety.checkpoint.optimizer import set_optimizer_state
 from lightning_safety.checkpoint.save import Saver
 from lightning_safety.checkpoint.storage.drafts import is_unfinished, sweep
-from lightning_safety.checkpoint.storage.latest import finished_requeue, newest, require_same_checkpoint
+from lightning_safety.checkpoint.storage.latest import finished_requeue, require_same_checkpoint
 from lightning_safety.checkpoint.storage.paths import AnyPath, is_inside, is_taken, locate
 from lightning_safety.checkpoint.stray_pickles import warn_when_pickled
 from lightning_safety.compat.lightning.checkpoints import before_restore, is_for_requeue, supersedes
@@ -197,15 +198,14 @@ class Checkpoints:
 
     # Resuming
 
-    def find_last(self, folders: set[str], by_name: Callable[[], set[str]]) -> set[str]:
+    def find_last(self, folders: Mapping[str, str], by_name: Callable[[], set[str]]) -> set[str]:
         """What ``ckpt_path="last"`` means. A kill may have come before ``last.ckpt`` caught up with it.
 
         Where there is no resumable checkpoint of ours, it is what Lightning finds ``by_name``.
         """
         with self._searching():
-            self._found_as_last, passed_over = newest(map(self._path, folders))
-            for fault in passed_over:
-                rank_zero_warn(f'ckpt_path="last" passes over a checkpoint that it cannot read. {fault}')
+            self._found_as_last, passed_over = last_in(folders)
+            warn_of(passed_over)
             if self._found_as_last is not None:
                 return {str(self._found_as_last)}
             return {name for name in by_name() if not is_unfinished(self._path(name))}
@@ -284,6 +284,11 @@ def require_same_count(checkpoint: Mapping[str, Any], optimizers: Sequence[Optim
             f"The checkpoint has {len(checkpoint[OPTIMIZERS])} optimizers, and configure_optimizers gives "
             f"{len(optimizers)}. Configure them as they were when it was saved."
         )
+
+
+def warn_of(passed_over: Sequence[str]) -> None:
+    for fault in passed_over:
+        rank_zero_warn(f'ckpt_path="last" passes over a checkpoint that it cannot read. {fault}')
 
 
 def with_ties_once(module: LightningModule) -> dict[str, Any]:

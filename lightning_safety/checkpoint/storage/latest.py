@@ -26,7 +26,7 @@ def newest(folders: Iterable[AnyPath]) -> tuple[AnyPath | None, list[str]]:
             if _is_meant_as_checkpoint(path) and (manifest := Manifest.of(path)).resumable:
                 whole[path] = manifest
         except (OSError, ValueError) as error:
-            if isinstance(path, Url) and not isinstance(error, ValueError | FileNotFoundError):
+            if is_outage(path, error):
                 raise
             damaged[path] = str(error)
     # Retention spares the name that a run was resumed from, so of a checkpoint's names we give the link.
@@ -35,6 +35,11 @@ def newest(folders: Iterable[AnyPath]) -> tuple[AnyPath | None, list[str]]:
         if _is_there(path) and (best is None or _is_ahead_of(path, best / whole[best].data, whole[best].step)):
             return path, []
     return best, list(damaged.values())
+
+
+def is_outage(path: AnyPath, error: Exception) -> bool:
+    """Whether the error is the store's, and says nothing about the checkpoint."""
+    return isinstance(path, Url) and not isinstance(error, ValueError | FileNotFoundError)
 
 
 def finished_requeue(path: AnyPath) -> AnyPath | None:

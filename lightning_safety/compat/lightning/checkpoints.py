@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from copy import copy
 from datetime import datetime, timezone
 from functools import partial, wraps
@@ -33,7 +33,7 @@ BOOKKEEPING = (
 class CheckpointStore(Protocol):
     """What answers in place of the file system."""
 
-    def find_last(self, folders: set[str], by_name: Callable[[], set[str]]) -> set[str]: ...
+    def find_last(self, folders: Mapping[str, str], by_name: Callable[[], set[str]]) -> set[str]: ...
 
     def find_requeue(self, highest: str) -> str | None: ...
 
@@ -66,9 +66,7 @@ def _route(store_of: Callable[[Strategy], CheckpointStore | None], stock: Any) -
     def find_last(callback: Any, trainer: Any) -> set[str]:
         if store := store_of(trainer.strategy):
             # All folders at once, since Lightning would choose among them by their times of change.
-            callbacks: list[Any] = [callback, *model_checkpoints(trainer)]
-            folders = {each._ModelCheckpoint__resolve_ckpt_dir(trainer) for each in callbacks}
-            return store.find_last(folders, partial(find_by_name, callback, trainer))
+            return store.find_last(folders_of_last(callback, trainer), partial(find_by_name, callback, trainer))
         return find_by_name(callback, trainer)
 
     @wraps(stock_setup)
@@ -145,6 +143,15 @@ def forget_failed_saves(applies: Callable[[Trainer, Exception], bool]) -> None:
 
 def model_checkpoints(trainer: Trainer) -> list[ModelCheckpoint]:
     return [callback for callback in trainer.checkpoint_callbacks if isinstance(callback, either(ModelCheckpoint))]
+
+
+def folders_of_last(callback: ModelCheckpoint, trainer: Trainer) -> dict[str, str]:
+    """The folder of this callback and of each of the Trainer's, with the pattern of the names of its "last"."""
+    callbacks: list[Any] = [callback, *model_checkpoints(trainer)]
+    return {
+        each._ModelCheckpoint__resolve_ckpt_dir(trainer): f"{each.CHECKPOINT_NAME_LAST}*{each.FILE_EXTENSION}"
+        for each in callbacks
+    }
 
 
 def before_restore(trainer: Trainer, look: Callable[[Any], None]) -> None:

@@ -22,7 +22,7 @@ from lightning.pytorch.utilities.data import _update_dataloader
 from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_safety.compat.intercept import intercepted
-from lightning_safety.compat.lightning.checkpoints import model_checkpoints
+from lightning_safety.compat.lightning.checkpoints import folders_of_last
 from lightning_safety.compat.lightning.namespaces import in_both, matching
 from lightning_safety.compat.lightning.samplers import samplers
 
@@ -69,15 +69,11 @@ def reads_single_files(strategy: Strategy) -> bool:
 
 
 def route_last(choose: Callable[[Trainer, dict[str, str]], str | None]) -> None:
-    """``choose`` gets the folder of each ``ModelCheckpoint``, with the pattern of the names of its "last"."""
+    """``choose`` gets the ``folders_of_last``."""
 
     def find(stock: Any, callback: Any, trainer: Trainer) -> set[str]:
-        callbacks: list[Any] = [callback, *model_checkpoints(trainer)]
-        folders = {
-            each._ModelCheckpoint__resolve_ckpt_dir(trainer): f"{each.CHECKPOINT_NAME_LAST}*{each.FILE_EXTENSION}"
-            for each in callbacks
-        }
-        return {chosen} if (chosen := choose(trainer, folders)) else stock(callback, trainer)
+        chosen = choose(trainer, folders_of_last(callback, trainer))
+        return {chosen} if chosen else stock(callback, trainer)
 
     in_both(ModelCheckpoint, lambda kind: _wrap(kind, "_find_last_checkpoints", find))
 

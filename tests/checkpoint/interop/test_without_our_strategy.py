@@ -3,6 +3,7 @@
 import shutil
 from dataclasses import dataclass
 from fractions import Fraction
+from unittest import mock
 
 import fsspec
 import lightning
@@ -187,6 +188,24 @@ def test_strategies_can_take_turns_in_one_folder(saved, tmp_path, save_last):
     assert runs.Learner.load_from_checkpoint(folder / "step=5.ckpt").hparams.width == 6
     assert len(resume("last", saver(folder, **options)).seen) == runs.BATCH
     assert ranks.run(1, resume_last_under_ours, folder) == [runs.BATCH]
+
+
+def resume_while_the_store_fails(saved):
+    store, url = fsspec.filesystem("memory"), "memory://bucket/run"
+    store.put(str(saved / "run" / "step=5.ckpt"), f"{url}/step=5.ckpt", recursive=True)
+    resume("last", saver(url, save_last=True), steps=6)
+    with mock.patch.object(store, "open", side_effect=ConnectionError("down")):
+        with pytest.raises(OSError, match="down"):
+            resume("last", saver(url))
+        with pytest.raises(OSError, match=r"Could not look for the checkpoint.*down"):
+            resume_last_under_ours(url)
+    store.pipe_file(f"{url}/last.ckpt", b"cut short")
+    with pytest.warns(UserWarning, match=r"passes over .*last\.ckpt is damaged"):
+        assert resume_last_under_ours(url) == 3 * runs.BATCH
+
+
+def test_another_strategys_later_checkpoint_is_not_passed_over_in_silence(saved):
+    ranks.run(1, resume_while_the_store_fails, saved)
 
 
 def test_a_file_takes_the_place_of_our_folder(saved, tmp_path):
