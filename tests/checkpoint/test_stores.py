@@ -258,6 +258,19 @@ def test_strings_become_places(tmp_path):
     assert locate("memory://run//a/") / "../b/c" == Url("memory://run/b/c")
 
 
+def train_in_file_urls(root):
+    for start in (0, 1):
+        assert fit(trainer(every_step(f"file://{root}/own", save_last="link"), max_steps=start + 1)) == start
+        assert fit(trainer(every_step(None), default_root_dir=f"file://{root}", max_steps=start + 1)) == start
+    assert steps_in(root / "own") == {"last.ckpt": 2, "step=2.ckpt": 2}
+    assert steps_in(root / "checkpoints") == {"step=2.ckpt": 2}
+    assert not locate("./file:").exists()
+
+
+def test_a_file_url_means_the_folder_that_it_names(tmp_path):
+    ranks.run(1, train_in_file_urls, tmp_path)
+
+
 def build_a_callback_without_s3fs():
     sys.modules["s3fs"] = None
     with pytest.raises(ImportError, match="pip install s3fs"):

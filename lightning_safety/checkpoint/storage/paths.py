@@ -135,7 +135,7 @@ def locate(given: str | os.PathLike[str] | Url) -> AnyPath:
     """The place that a user's string means. A URL of this machine's own disk gives a ``Path``."""
     if isinstance(given, Url):
         return given
-    if "://" in (text := os.fspath(given)):
+    if "://" in (text := os.fspath(given)) or text.startswith("file:/"):  # as the Trainer shortens its root's URL
         store, path = url_to_fs(text)
         if not isinstance(store, LocalFileSystem):
             protocol, _, path = text.rpartition("://")

@@ -9,6 +9,7 @@ from functools import partial, wraps
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Protocol
 
+from fsspec.core import url_to_fs
 from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -50,6 +51,7 @@ def route_through(store_of: Callable[[Strategy], CheckpointStore | None]) -> Non
     This is done to the class, since ``ckpt_path="last"`` is resolved before a strategy gets to see the callbacks.
     """
     in_both(ModelCheckpoint, partial(_route, store_of))
+    in_both(ModelCheckpoint, partial(_route_file_urls, store_of))
     in_both(_CheckpointConnector, partial(_route_connector, store_of))
     forget_failed_saves(lambda trainer, _: store_of(trainer.strategy) is not None)
 
@@ -96,6 +98,22 @@ def _route(store_of: Callable[[Strategy], CheckpointStore | None], stock: Any) -
 
     stock._find_last_checkpoints, stock._link_checkpoint = find_last, staticmethod(link_last)
     stock.file_exists, stock._should_remove_checkpoint, stock.setup = file_exists, should_remove_checkpoint, setup
+
+
+def _route_file_urls(store_of: Callable[[Strategy], CheckpointStore | None], stock: Any) -> None:
+    """Lightning takes ``file:///runs`` for a relative path, before the callback knows its strategy."""
+    stock_init, stock_resolve = stock._ModelCheckpoint__init_ckpt_dir, stock._ModelCheckpoint__resolve_ckpt_dir
+
+    def init(callback: Any, dirpath: Any, filename: str | None) -> None:
+        stock_init(callback, dirpath, filename)
+        if str(dirpath).startswith("file://"):
+            callback._meant_folders = {callback.dirpath: os.path.realpath(url_to_fs(dirpath)[1])}
+
+    def resolve(callback: Any, trainer: Any) -> Any:
+        folder, meant = stock_resolve(callback, trainer), getattr(callback, "_meant_folders", {})
+        return meant[folder] if folder in meant and store_of(trainer.strategy) else folder
+
+    stock._ModelCheckpoint__init_ckpt_dir, stock._ModelCheckpoint__resolve_ckpt_dir = init, resolve
 
 
 def _route_connector(store_of: Callable[[Strategy], CheckpointStore | None], stock: Any) -> None:

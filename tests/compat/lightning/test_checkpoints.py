@@ -14,7 +14,8 @@ QUIET = {"accelerator": "cpu", "logger": False, "enable_progress_bar": False, "e
 @pytest.fixture
 def routed(monkeypatch):
     asks = ("_find_last_checkpoints", "_link_checkpoint", "file_exists", "_should_remove_checkpoint", "setup")
-    for name in (*asks, "_save_topk_checkpoint", "_save_last_checkpoint"):
+    folder = ("_ModelCheckpoint__init_ckpt_dir", "_ModelCheckpoint__resolve_ckpt_dir")
+    for name in (*asks, *folder, "_save_topk_checkpoint", "_save_last_checkpoint"):
         monkeypatch.setattr(ModelCheckpoint, name, vars(ModelCheckpoint)[name])  # which puts it back afterwards
     return route_through
 
