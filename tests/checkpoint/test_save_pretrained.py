@@ -1,5 +1,6 @@
 """``save_pretrained`` and PEFT's merging on a sharded model, against what the libraries do with a plain one."""
 
+import copy
 import json
 import os
 import time
@@ -130,6 +131,29 @@ def arguments(root):
         model.save_pretrained("memory://model")
     with pytest.raises(RanksOutOfStep, match="rank 1 called save_pretrained with other weights"):
         (model.model if training.rank() else model).save_pretrained(root / "never")
+
+
+def copies(root):
+    fitted(module := Module(adapter=lora()), TP)
+    twin, plain = copy.deepcopy(copy.deepcopy(module.model)), module.plain()
+    with torch.no_grad():
+        for weight in module.parameters():
+            weight.zero_()
+    twin.save_pretrained(root / "adapter of a copy")
+    assert_saved_as(plain, root / "adapter of a copy")
+    twin, plain = twin.merge_and_unload(), plain.merge_and_unload()
+    twin.save_pretrained(root / "copy")
+    assert_saved_as(plain, root / "copy", 1e-6)
+    with torch.no_grad():
+        torch.testing.assert_close(twin(TOKENS.to(module.device)).logits.cpu(), plain(TOKENS).logits, rtol=0, atol=1e-4)
+    if training.rank() == 0:
+        with pytest.raises(RanksOutOfStep, match=REMEDY.format("rank 1 has gone on")):
+            twin.save_pretrained(root / "never")
+    dist.barrier()
+
+
+def test_a_copy_of_the_sharded_model_saves_and_merges_its_own_weights(tmp_path):
+    ranks.run(2, copies, tmp_path)
 
 
 def usual_cases(root):
