@@ -44,15 +44,23 @@ def optimizer_state(optimizer: Optimizer, module: torch.nn.Module) -> dict[str, 
 
 def set_optimizer_state(optimizer: Optimizer, module: torch.nn.Module, state: Mapping[str, Any]) -> None:
     state = _restored(dict(state))
-    groups, stored = names_by_group(optimizer, module), state.get("param_groups")
-    if stored is None:
+    if (stored := state.get("param_groups")) is None:
         raise ValueError(
             f"The checkpoint has the state of {type(optimizer).__name__} in a form of its own, from another strategy, "
             "and we cannot tell which weights its tensors belong to. Load the weights alone, and start a new run."
         )
     if any(isinstance(entry, int) for group in stored for entry in group["params"]):
         optimizer.load_state_dict({**state, "state": _sharded(optimizer, state["state"])})
-        return
+    else:
+        _load_by_name(optimizer, module, state)
+    for member in family(optimizer):
+        if torchao.ADAM in lineage(member):  # and not a wrapper that shows the same state as its own
+            _give_plain_weights_torchaos_moments(member)
+    _require_a_taker_of_quantized(optimizer)
+
+
+def _load_by_name(optimizer: Optimizer, module: torch.nn.Module, state: Mapping[str, Any]) -> None:
+    groups, stored = names_by_group(optimizer, module), state["param_groups"]
     require_same_groups(groups, [group["params"] for group in stored], in_order=_OWN_FORM in state)
     if _OWN_FORM in state:
         optimizer.load_state_dict(state[_OWN_FORM])
@@ -63,15 +71,28 @@ def set_optimizer_state(optimizer: Optimizer, module: torch.nn.Module, state: Ma
         if "transformers.Adafactor" in lineage(member):  # it keeps fp32, which torch has rounded to the weight's dtype
             named = ((p, state["state"].get(name)) for name, p in module.named_parameters() if p in member.state)
             member.state.update({parameter: dict(values) for parameter, values in named if values})
-        _give_plain_weights_torchaos_moments(member)
 
 
 def _give_plain_weights_torchaos_moments(optimizer: Optimizer) -> None:
     """Without our strategy, nothing stands between a ``Quantized`` and the optimizer's own code."""
-    for weight, values in getattr(optimizer, "state", {}).items():
-        if isinstance(values, dict) and not isinstance(weight, DTensor):
-            for key in [key for key, value in values.items() if isinstance(value, Quantized)]:
-                values[key] = torchao.new_moment(optimizer, key, weight, values[key].whole_parts())
+    for weight, key in _quantized_in(optimizer):
+        if not isinstance(weight, DTensor):
+            values = optimizer.state[weight]
+            values[key] = torchao.new_moment(optimizer, key, weight, values[key].whole_parts())
+
+
+def _require_a_taker_of_quantized(optimizer: Optimizer) -> None:
+    members = family(optimizer)
+    if any(map(_quantized_in, members)) and not any(torchao.ADAM in lineage(member) for member in members):
+        raise ValueError(
+            f"The checkpoint has the quantized moments of torchao's low-bit Adam, which {type(optimizer).__name__} "
+            "cannot use. Build the optimizer as it was when it was saved, or load the weights alone."
+        )
+
+
+def _quantized_in(optimizer: Optimizer) -> list[tuple[torch.Tensor, str]]:
+    states = [(weight, values) for weight, values in getattr(optimizer, "state", {}).items() if type(values) is dict]
+    return [(weight, key) for weight, values in states for key in values if isinstance(values[key], Quantized)]
 
 
 def _has_torchs_form(state: Any, parameters: int) -> bool:

@@ -7,8 +7,9 @@ import pytest
 import torch
 from lightning.pytorch import callbacks
 
+from lightning_safety.checkpoint.optimizer import optimizer_state, set_optimizer_state
 from tests.checkpoint.interop import runs
-from tests.strategies.test_optimizers import low_bit
+from tests.strategies.test_optimizers import Combined, low_bit, pair
 from tests.support import ranks
 
 
@@ -55,3 +56,47 @@ needs_torchao = pytest.mark.skipif(not find_spec("torchao"), reason="needs torch
 )
 def test_the_run_ends_as_an_unbroken_one(tmp_path, make_optimizer, make_callbacks):
     ranks.run(2, hand_over, tmp_path, make_optimizer, make_callbacks)
+
+
+def hand_a_combined_optimizer_to_ddp(folder):
+    class Learner(runs.Learner):
+        def configure_optimizers(self):
+            return Combined(pair([parameter for parameter in self.parameters() if parameter.requires_grad]))
+
+    def fit(strategy, epochs, resumed=None):
+        trainer = runs.trainer(strategy, max_epochs=epochs, use_distributed_sampler=False)
+        trainer.fit(module := Learner(), runs.loader(), ckpt_path=resumed)
+        return module
+
+    fit(runs.ours(), 1).trainer.save_checkpoint(path := folder / "first.ckpt")
+    runs.assert_same_weights(fit("ddp", 2, path), fit("ddp", 2))
+
+
+@pytest.mark.slow
+def test_an_optimizer_with_a_state_in_its_own_form_goes_on_without_our_strategy(tmp_path):
+    ranks.run(2, hand_a_combined_optimizer_to_ddp, tmp_path)
+
+
+class Wrapper(torch.optim.Optimizer):
+    """As Lookahead's implementations do, it shows the state of the optimizer inside as its own."""
+
+    def __init__(self, inner):
+        self.inner, self.param_groups = inner, inner.param_groups
+
+    state = property(lambda self: self.inner.state)
+
+    def load_state_dict(self, state):
+        self.inner.load_state_dict(state)
+
+
+@needs_torchao
+def test_quantized_moments_reach_a_wrapped_optimizer_and_are_refused_for_a_plain_one():
+    layer = torch.nn.Linear(64, 64, bias=False)
+    first, second = (low_bit("AdamW8bit", layer.parameters()) for _ in range(2))
+    moment = first._new_buffer(layer.weight, True).copy_(layer.weight.detach())
+    first.state[layer.weight] = {"step": torch.tensor(1.0), "exp_avg": moment}
+    state = optimizer_state(first, layer)
+    set_optimizer_state(Wrapper(second), layer, state)
+    assert second.state[layer.weight]["exp_avg"].dequantize().equal(moment.dequantize())
+    with pytest.raises(ValueError, match=r"quantized moments.*AdamW cannot use"):
+        set_optimizer_state(torch.optim.AdamW(layer.parameters()), layer, state)
