@@ -15,7 +15,6 @@ from lightning.pytorch.trainer.states import TrainerFn
 
 from lightning_safety.checkpoint.contents import OPTIMIZERS
 from lightning_safety.checkpoint.hyperparameters import DISPENSABLE
-from lightning_safety.checkpoint.interop.foreign import is_foreign
 from lightning_safety.checkpoint.interop.last import last_in
 from lightning_safety.checkpoint.interop.whole import device_for, is_ours, read_hyperparameters, read_whole
 from lightning_safety.checkpoint.optimizer import set_optimizer_state
@@ -119,7 +118,7 @@ def _choose_last(trainer: Trainer, folders: Mapping[str, str]) -> str | None:
     if not loading.reads_single_files(trainer.strategy):
         return None
     found, passed_over = last_in(folders)
-    if found is None or not (is_ours(found) or is_foreign(found)):
+    if found is None or not (is_ours(found) or found.is_file()):
         return None
     warn_of(passed_over)
     return str(found)
