@@ -162,7 +162,8 @@ def _clear(draft: AnyPath) -> None:
         try:
             current = stated(target)["data"]
             unnamed = [data for data in without_draft if data.name != current]
-            unnamed += [file for pattern in FOREIGN_FILES for file in target.glob(pattern)]  # it was saved over
+            if current == _data_name(draft):  # it may have been saved over another strategy's folder
+                unnamed += [file for pattern in FOREIGN_FILES for file in target.glob(pattern)]
         except (FileNotFoundError, NotADirectoryError):  # any others have lost their manifest, and may yet be rescued
             unnamed = [data for data in without_draft if data.name == _data_name(draft)]
         except (ValueError, KeyError, TypeError):

@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from lightning_safety.checkpoint.contents import rank_file
-from lightning_safety.checkpoint.storage.paths import AnyPath, size_of
+from lightning_safety.checkpoint.storage.paths import AnyPath, changed_at, size_of
 from lightning_safety.checkpoint.storage.streams import Fingerprint
 
 MANIFEST, MANIFEST_COPY = "checkpoint.json", "checkpoint.copy"
@@ -59,6 +59,8 @@ class Manifest:
             if fields["version"] <= FORMAT_VERSION and not (LINK in fields and most_links):
                 return cls(**fields)._checked(path)
             target = path / fields[LINK] if fields["version"] <= FORMAT_VERSION else None
+        except DamagedCheckpointError:
+            raise
         except (ValueError, KeyError, TypeError) as error:
             raise DamagedCheckpointError.at(path, f"its {MANIFEST} cannot be read ({error!r})") from None
         if target is not None:
@@ -80,6 +82,11 @@ class Manifest:
         for name in [".metadata", rank_file(self.ranks - 1), *sorted(present), *self.files]:
             if not isinstance(entry := self.files.get(name), dict) or entry.keys() != {"bytes", "crc32"}:
                 raise ValueError(f"it lacks the size and checksum of {name}")
+        if (path / FOREIGN_REST).is_file() and changed_at(path / FOREIGN_REST) > self.saved_at:
+            raise DamagedCheckpointError(
+                f"Another strategy has saved into the checkpoint {path}, which now holds two. Delete its {MANIFEST} "
+                f"and {self.data} to use the other strategy's, or its {FOREIGN_REST} to use that of fsdp2_safe."
+            )
         return self
 
     def verify(self, path: AnyPath, names: Iterable[str]) -> None:

@@ -13,6 +13,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_safety import from_pretrained
+from lightning_safety.checkpoint.storage.drafts import Draft
 from tests.checkpoint.interop import runs
 from tests.checkpoint.test_load import Touches, flip_a_bit
 from tests.support import models, ranks, s3, training
@@ -213,6 +214,16 @@ def test_a_file_takes_the_place_of_our_folder(saved, tmp_path):
     resume(path, steps=6).trainer.save_checkpoint(path)
     assert list(tmp_path.iterdir()) == [path]
     assert torch.load(path)["global_step"] == 6
+
+
+def test_a_folder_into_which_another_strategy_has_saved_is_refused_and_keeps_both(saved, tmp_path):
+    path = shutil.copytree(saved / "run" / "step=5.ckpt", tmp_path / "last.ckpt")
+    torch.save({"global_step": 9}, path / "meta.pt")
+    Draft(path).close()  # as a save that fails does
+    with pytest.raises(ValueError, match=r"Another strategy has saved into.*meta\.pt"):
+        runs.Learner.load_from_checkpoint(path)
+    (path / "meta.pt").unlink()
+    assert runs.Learner.load_from_checkpoint(path).hparams.width == 6
 
 
 def test_a_url_is_read_like_a_folder(saved):
