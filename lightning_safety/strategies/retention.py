@@ -3,13 +3,12 @@
 import os
 from collections.abc import Iterable
 from functools import partial
-from pathlib import Path
 
 from lightning.pytorch import Trainer
 
 from lightning_safety.checkpoint.storage.folder import follow
 from lightning_safety.checkpoint.storage.paths import AnyPath, is_taken, locate
-from lightning_safety.checkpoint.storage.trial import try_folder
+from lightning_safety.checkpoint.storage.trial import can_replace_a_file, try_folder
 from lightning_safety.compat.lightning.checkpoints import model_checkpoints, note_step_as_saved
 from lightning_safety.distributed.host_group import HostGroup
 
@@ -17,11 +16,14 @@ from lightning_safety.distributed.host_group import HostGroup
 def try_folders(trainer: Trainer, hosts: HostGroup) -> None:
     for callback in model_checkpoints(trainer):
         if callback.dirpath and (callback.save_top_k or callback.save_last) and not trainer.fast_dev_run:  # type: ignore[attr-defined]
-            has_renames = try_folder(locate(callback.dirpath), hosts)
-            last = locate(callback.last_model_path or callback.dirpath)
-            # Another strategy's file. In a mounted bucket, nothing can safely put a folder in its place.
-            if not has_renames and isinstance(last, Path) and hosts.first(last.is_file):
+            try_folder(locate(callback.dirpath), hosts)
+            if hosts.first(partial(_must_stay, callback.last_model_path, str(callback.dirpath))):
                 callback.last_model_path = ""
+
+
+def _must_stay(last: str, folder: str) -> bool:
+    """Whether it is another strategy's file, in whose place nothing can safely put a folder."""
+    return last.startswith(folder) and locate(last).is_file() and not can_replace_a_file(locate(folder))
 
 
 def carry_on_from(trainer: Trainer, path: AnyPath, hosts: HostGroup) -> None:

@@ -15,8 +15,8 @@ class UnusableFolderError(OSError, ValueError):
     """The file system's failure, and a refusal of the run's settings."""
 
 
-def try_folder(parent: AnyPath, hosts: HostGroup) -> bool:
-    """Do on all ranks what a save does, with a few bytes, and leave nothing behind. True if it has renames."""
+def try_folder(parent: AnyPath, hosts: HostGroup) -> None:
+    """Do on all ranks what a save does, with a few bytes, and leave nothing behind."""
     try:
         with ExitStack() as cleanup:
             draft = hosts.first(lambda: cleanup.enter_context(trial_draft(parent)))
@@ -26,7 +26,21 @@ def try_folder(parent: AnyPath, hosts: HostGroup) -> bool:
             hosts.first(cleanup.close)
     except OSError as error:
         raise UnusableFolderError(f"The folder {parent} cannot take checkpoints: {error}") from None
-    return draft.entry is not None
+
+
+def can_replace_a_file(parent: AnyPath) -> bool:
+    """Whether a checkpoint can safely take a file's place: by a rename, or in a store where both can have one name."""
+    with trial_draft(parent) as draft:
+        if isinstance(parent, Path):
+            return draft.entry is not None
+        write_file(file := draft.folder / "file", b"trial")
+        try:
+            (file / "data").mkdir(parents=True)
+            write_file(file / "data" / "file", b"trial")
+        except OSError:
+            return False
+        file.unlink()
+        return True
 
 
 @contextmanager

@@ -203,6 +203,8 @@ def resume_while_the_store_fails(saved):
     store.pipe_file(f"{url}/last.ckpt", b"cut short")
     with pytest.warns(UserWarning, match=r"passes over .*last\.ckpt is damaged"):
         assert resume_last_under_ours(url) == 3 * runs.BATCH
+    assert store.isfile(f"{url}/last.ckpt"), "here a file and a folder cannot have one name"
+    assert store.isdir(f"{url}/last-v1.ckpt")
 
 
 def test_another_strategys_later_checkpoint_is_not_passed_over_in_silence(saved):
