@@ -258,6 +258,12 @@ def test_strings_become_places(tmp_path):
     assert locate("memory://run//a/") / "../b/c" == Url("memory://run/b/c")
 
 
+@pytest.mark.slow
+def test_all_monitors_work_with_a_file_url_as_the_default_root(tmp_path):
+    ranks.run(2, stop_with_all_monitors, f"file://{tmp_path}")
+    assert list(tmp_path.glob("crash_reports/*/rank1.json"))
+
+
 def train_in_file_urls(root):
     for start in (0, 1):
         assert fit(trainer(every_step(f"file://{root}/own", save_last="link"), max_steps=start + 1)) == start

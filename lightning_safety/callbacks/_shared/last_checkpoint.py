@@ -50,7 +50,7 @@ def extra_callbacks(trainer: Trainer) -> list[ModelCheckpoint]:
     follows = any(callback in _follow_the_logger for callback in trainer.checkpoint_callbacks)
     if not (follows and any(has_last(callback, trainer) for callback in extra + lasting_callbacks(trainer))):
         return extra
-    root = f"{trainer.loggers[0].save_dir or trainer.default_root_dir}/{trainer.loggers[0].name}"
+    root = f"{locate(trainer.loggers[0].save_dir or trainer.default_root_dir)}/{trainer.loggers[0].name}"
     versions = files.ls(root, detail=False) if (files := get_filesystem(root)).isdir(root) else []
     searcher = matching(trainer, ModelCheckpoint)
     return extra + [searcher(f"{root}/{Path(version).name}/checkpoints") for version in versions]
@@ -99,7 +99,7 @@ def _fallback(trainer: Trainer) -> ModelCheckpoint | None:
     """One for ``default_root_dir/checkpoints``, unless the Trainer has a lasting one of its own."""
     if lasting_callbacks(trainer):
         return None
-    return matching(trainer, ModelCheckpoint)(f"{trainer.default_root_dir}/checkpoints")
+    return matching(trainer, ModelCheckpoint)(str(locate(trainer.default_root_dir) / "checkpoints"))
 
 
 def _owner_of_last(trainer: Trainer) -> ModelCheckpoint:

@@ -21,6 +21,7 @@ from typing_extensions import override
 
 from lightning_safety.callbacks._shared.protocol import step_control
 from lightning_safety.callbacks._shared.recorder import START_UP, Recorder
+from lightning_safety.checkpoint.storage.paths import locate
 from lightning_safety.compat.intercept import intercepted
 from lightning_safety.compat.lightning.fetching import end_of_batch
 from lightning_safety.compat.lightning.namespaces import extends_both
@@ -135,7 +136,7 @@ def _stay(recorder: Recorder, end_batch: Callable[[], None]) -> None:
 
 
 def _reports(trainer: Trainer) -> Path:
-    root = str(trainer.default_root_dir)
+    root = str(locate(trainer.default_root_dir))
     return Path("." if "://" in root else root, records.FOLDER).absolute()  # a dying rank cannot wait for an upload
 
 
