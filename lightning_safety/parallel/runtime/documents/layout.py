@@ -21,6 +21,7 @@ class Padding:
     length: int
     real: Tensor  # the indices of the real tokens, with the rows end to end
     padded: Tensor
+    is_on_the_left: bool
 
     def fits(self, value: Any) -> bool:
         return isinstance(value, Tensor) and value.ndim == 3 and value.shape[:2] == (self.rows, self.length)
@@ -97,4 +98,5 @@ def find_layout(numbers: Tensor | None, real: Tensor | None, like: Tensor, drops
         return None
     bounds = F.pad((lengths[runs > 0] if drops else lengths).cumsum(0), (1, 0)).int()
     indices = (places.flatten().nonzero()[:, 0].to(device, non_blocking=True) for places in (real, ~real))
-    return Layout(bounds, bounds.to(device, non_blocking=True), Padding(*shape, *indices) if drops else None)
+    padding = Padding(shape[0], shape[1], next(indices), next(indices), not real[:, 0].all()) if drops else None
+    return Layout(bounds, bounds.to(device, non_blocking=True), padding)

@@ -182,7 +182,13 @@ class Packing:
         numbers = call.documents.numbers if call.documents and not self._obstacle else None
         call.layout = find_layout(numbers, call.made[0].padding, hidden, call.drops_padding)
         if self._unpadded is not None and call.layout is not None:
-            self._unpadded.padding = call.layout.padding
+            padding = self._unpadded.padding = call.layout.padding
+            is_unchecked = call.given.get("labels") is None and not torch.is_grad_enabled()  # no gradient will tell
+            if padding and padding.is_on_the_left and is_unchecked and self._predicts_next:
+                self._announce(
+                    "padding_free: outputs at the left padding are zeros, so leave each row's first token out of "
+                    "your own losses and metrics"
+                )
 
     def _narrow_masks(
         self, documents: _Documents, call: Mapping[str, Any], layer: nn.Module, args: Any, kwargs: Any
