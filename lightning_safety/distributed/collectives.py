@@ -7,6 +7,7 @@ weight and whatever the model does between two collectives. That is why no layer
 on split heads, half a LoRA pair or a router.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -34,6 +35,18 @@ def reduce_scatter(tensor: Tensor, dim: int, group: Group) -> Tensor:
 def all_to_all(tensor: Tensor, split: int, join: int, group: Group) -> Tensor:
     """Trade chunks, so that a tensor that was split along ``join`` is split along ``split`` instead."""
     return tensor if group.size == 1 else _Collective.apply(tensor, split, join, group.name, group.size)
+
+
+def all_to_all_together(tensors: Sequence[Tensor], split: int, join: int, group: Group) -> list[Tensor]:
+    """``all_to_all`` of each tensor, in one message if they differ only along ``split``. Dimensions count from 0."""
+    if group.size == 1 or len(tensors) == 1:
+        return [all_to_all(tensor, split, join, group) for tensor in tensors]
+    kinds = [(tensor.dtype, tensor.shape[:split], tensor.shape[split + 1 :]) for tensor in tensors]
+    if any(kind != kinds[0] for kind in kinds):
+        return [*all_to_all_together(tensors[:-1], split, join, group), all_to_all(tensors[-1], split, join, group)]
+    by_rank = [tensor.unflatten(split, (group.size, -1)).movedim(split, 0) for tensor in tensors]
+    received = all_to_all(torch.cat(by_rank, split + 1), 0, join + 1, group).squeeze(0)
+    return list(received.split([tensor.shape[split] // group.size for tensor in tensors], split))
 
 
 def with_true_gradient(tensor: Tensor, *groups: Group) -> Tensor:

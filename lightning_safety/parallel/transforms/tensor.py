@@ -57,10 +57,19 @@ def split_weights(plan: BlockPlan, left_out: Set[nn.Parameter], mesh: Mesh) -> W
     distributed = {parameter: _distribute(parameter, dims.get(parameter), mesh) for parameter in slots.values()}
     for (module, name), parameter in slots.items():
         setattr(module, name, distributed[parameter])
-    names = list(slots)
+    is_replicated = {slot: dims.get(parameter) is None for slot, parameter in slots.items()}
 
     def forward(inner: Forward, *args: Any, **kwargs: Any) -> Any:
-        tensors = {slot: _LocalPart.apply(getattr(*slot), mesh.tensor) for slot in names}
+        tensors = {}
+        together: dict[torch.dtype, dict[tuple[nn.Module, str], DTensor]] = {}
+        for slot, replicated in is_replicated.items():
+            weight = getattr(*slot)
+            if replicated and weight.requires_grad:
+                together.setdefault(weight.dtype, {})[slot] = weight
+            else:
+                (tensors[slot],) = _LocalParts.apply(mesh.tensor, weight)
+        for weights in together.values():
+            tensors.update(zip(weights, _LocalParts.apply(mesh.tensor, *weights.values()), strict=True))
         tensors |= {slot: tensors[slot] / mesh.tensor.size for slot in divided}
         with standing_in(tensors):
             return inner(*args, **kwargs)
@@ -74,23 +83,27 @@ def _distribute(parameter: nn.Parameter, dim: int | None, mesh: Mesh) -> nn.Para
     return nn.Parameter(DTensor.from_local(part, mesh.along_tensor, [placement]), parameter.requires_grad)
 
 
-class _LocalPart(torch.autograd.Function):
-    """A weight's local part. FSDP averages its gradient over all but the tensor-parallel ranks; this does the rest."""
+class _LocalParts(torch.autograd.Function):
+    """Weights' local parts. FSDP averages their gradients over all but the tensor-parallel ranks; this does the rest.
+
+    The weights have one placement. If that is replicated, their gradients travel in one all-reduce.
+    """
 
     @staticmethod
-    def forward(ctx: Any, weight: DTensor, group: Group) -> Tensor:
-        ctx.mesh, ctx.placements, ctx.group = weight.device_mesh, weight.placements, group
+    def forward(ctx: Any, group: Group, *weights: DTensor) -> tuple[Tensor, ...]:
+        ctx.mesh, ctx.placements, ctx.group = weights[0].device_mesh, weights[0].placements, group
         ctx.set_materialize_grads(False)
-        return weight.to_local().detach()
+        return tuple(weight.to_local().detach() for weight in weights)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor | None) -> Any:
-        if gradient is None:
-            return None, None
-        gradient = gradient / ctx.group.size
-        if ctx.placements[0].is_replicate():
-            gradient = all_reduce(gradient, ctx.group)
-        return DTensor.from_local(gradient, ctx.mesh, ctx.placements), None
+    def backward(ctx: Any, *gradients: Tensor | None) -> Any:
+        parts = [gradient / ctx.group.size for gradient in gradients if gradient is not None]
+        if parts and ctx.placements[0].is_replicate():
+            summed = all_reduce(torch.cat([part.flatten() for part in parts]), ctx.group)
+            pieces = summed.split_with_sizes([part.numel() for part in parts])
+            parts = [piece.view_as(part) for piece, part in zip(pieces, parts, strict=True)]
+        wholes = (DTensor.from_local(part, ctx.mesh, ctx.placements) for part in parts)
+        return None, *(None if gradient is None else next(wholes) for gradient in gradients)
 
 
 def _gather_features(group: Group, _: nn.Module, __: Any, output: Tensor) -> Tensor:

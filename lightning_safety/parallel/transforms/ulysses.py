@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from lightning_safety.compat.transformers.attention import redirect
 from lightning_safety.compat.transformers.config import attention_of
-from lightning_safety.distributed.collectives import all_gather, all_to_all, local_chunk, pad
+from lightning_safety.distributed.collectives import all_gather, all_to_all, all_to_all_together, local_chunk, pad
 from lightning_safety.distributed.mesh import Group, Mesh
 from lightning_safety.distributed.seeds import draw_seed, seeded
 from lightning_safety.parallel.plan import traits
@@ -110,8 +110,8 @@ def _ulysses(
     *args: Any,
     **kwargs: Any,
 ) -> Tensor:
-    gathered = [all_to_all(tensor, HEADS, TOKENS, split.context).narrow(TOKENS, 0, length) for tensor in states]
-    output, _ = attention(module, *gathered, *args, **kwargs)
+    gathered = all_to_all_together(states, HEADS, TOKENS, split.context)
+    output, _ = attention(module, *(tensor.narrow(TOKENS, 0, length) for tensor in gathered), *args, **kwargs)
     return all_to_all(pad(output, 1, split.size), 1, 2, split.context)
 
 
