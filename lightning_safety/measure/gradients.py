@@ -10,7 +10,8 @@ from functools import cache
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement, Replicate
 
 from lightning_safety.compat.torch.gradients import norms, unwrapped_name
 
@@ -73,10 +74,11 @@ def gradient_norms(
     """
     world_size = dist.get_world_size() if dist.is_initialized() else 1
     alike: dict[tuple[torch.device, torch.dtype], list[tuple[int, Tensor, float]]] = defaultdict(list)
+    count_pieces = cache(_count_pieces)  # many gradients share a few layouts
     for index, parameter in enumerate(parameters.values()):
         if parameter.grad is None:
             continue
-        values, pieces = _own_values(parameter.grad)
+        values, pieces = _own_values(parameter.grad, count_pieces)
         if shard_counts:
             pieces = shard_counts.get(parameter, pieces)
         if values.numel():
@@ -92,17 +94,22 @@ def gradient_norms(
     return GradientNorms(list(parameters), squares)
 
 
-def _own_values(gradient: Tensor) -> tuple[Tensor, int]:
+def _own_values(gradient: Tensor, count_pieces: Callable[..., int | None]) -> tuple[Tensor, int]:
     """This rank's values of a gradient, and how many such pieces make the whole."""
     if not isinstance(gradient, DTensor):
         values = gradient.coalesce().values() if gradient.is_sparse else gradient
         return (torch.view_as_real(values.resolve_conj()) if values.is_complex() else values), 1
-    if any(placement.is_partial() for placement in gradient.placements):
+    if (pieces := count_pieces(gradient.device_mesh, gradient.placements)) is None:
         # The gradient is the sum of the ranks' values, and its norm does not follow from theirs.
         summed = [Replicate() if placement.is_partial() else placement for placement in gradient.placements]
-        gradient = gradient.redistribute(placements=summed)
-    sizes = zip(gradient.device_mesh.shape, gradient.placements, strict=True)
-    return gradient.to_local(), math.prod(size for size, placement in sizes if not placement.is_replicate())
+        return _own_values(gradient.redistribute(placements=summed), count_pieces)
+    return gradient.to_local(), pieces
+
+
+def _count_pieces(mesh: DeviceMesh, placements: tuple[Placement, ...]) -> int | None:
+    if any(placement.is_partial() for placement in placements):
+        return None
+    return math.prod(size for size, place in zip(mesh.shape, placements, strict=True) if not place.is_replicate())
 
 
 def _squares(tensors: list[Tensor]) -> Tensor:

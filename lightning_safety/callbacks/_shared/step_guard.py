@@ -45,6 +45,7 @@ class StepGuard:
         self._postponed: Callable[[], None] | None = None
         self.is_searching = False  # the optimizer runs its closure again, as LBFGS does, and its step has begun
         self._names: dict[Tensor, str] = {}
+        self._named: dict[tuple[int, ...], dict[str, Tensor]] = {}  # by the identities of an optimizer's parameters
         self._unclipped: dict[Optimizer, GradientNorms] = {}
         if not trainer.lightning_module.automatic_optimization:
             until_the_end.enter_context(intercepted(trainer.precision_plugin, "clip_gradients", self._clip))
@@ -131,10 +132,16 @@ class StepGuard:
 
     def _parameters(self, optimizer: Optimizer) -> dict[str, Tensor]:
         """The optimizer's parameters by name, in the module's order."""
-        own = dict.fromkeys(parameter for group in optimizer.param_groups for parameter in group["params"])
+        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        if (key := tuple(map(id, parameters))) not in self._named:
+            self._named[key] = self._name(dict.fromkeys(parameters))
+        return self._named[key]
+
+    def _name(self, own: dict[Tensor, None]) -> dict[str, Tensor]:
         if not own.keys() <= self._names.keys():
             # Looked up now, after a backward: at other times FSDP may show stand-ins for the parameters.
             outside = {parameter: f"parameter_{index}" for index, parameter in enumerate(own)}
+            self._named.clear()
             self._names = {parameter: name for name, parameter in self._trainer.lightning_module.named_parameters()}
             self._names |= {parameter: name for parameter, name in outside.items() if parameter not in self._names}
         return {name: parameter for parameter, name in self._names.items() if parameter in own}

@@ -71,6 +71,7 @@ class Window:
         return total / ranks
 
 
+@torch.no_grad()  # or each ``to_local`` is a call into autograd
 def local_gradients(parameters: Iterable[Tensor]) -> list[Tensor]:
     return [local(parameter.grad) for parameter in parameters if parameter.grad is not None]
 

@@ -46,7 +46,8 @@ def check_none_written(unit: nn.Module, names: Iterable[tuple[str, nn.Parameter]
         is_split = isinstance(copy, DTensor)  # along the mesh's last dimension, by tensor parallelism
         values = copy.to_local() if isinstance(copy, DTensor) else copy
         mine = own_part(values, shard, range(shard.device_mesh.ndim - is_split))
-        if mine.numel() and not torch.allclose(mine, shard.to_local().to(mine), 0, 0, equal_nan=True):
+        kept = shard.to_local().to(mine)
+        if mine.numel() and not (torch.equal(mine, kept) or torch.allclose(mine, kept, 0, 0, equal_nan=True)):
             raise RuntimeError(LOST.format(_name(names, shard, copy)))
 
 
