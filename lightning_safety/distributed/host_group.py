@@ -7,6 +7,7 @@ from datetime import timedelta
 from functools import cache
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -32,10 +33,11 @@ class HostGroup:
         """Every rank's values, by rank. All ranks pass equally many; integers are exact up to 2**53."""
         if self.group is None:
             return [list(values) for _ in range(self.size)]
-        mine = torch.tensor(values, dtype=torch.float64, device="cpu")
-        everyone = mine.new_empty(self.size, len(values))
-        dist.all_gather(list(everyone), mine, group=self.group)
-        return everyone.tolist()
+        sent = np.array([values], dtype=np.float64).repeat(self.size, 0)
+        received = np.empty_like(sent)
+        # This takes one hop, where gloo's all-gather goes round a ring and takes a hop for each rank.
+        dist.all_to_all_single(torch.from_numpy(received), torch.from_numpy(sent), group=self.group)
+        return received.tolist()
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, by rank. It is pickled and takes two messages, so this is not for every step."""

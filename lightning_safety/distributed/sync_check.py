@@ -34,6 +34,7 @@ class Phase(IntEnum):
     LOOP = 11
     FETCH = 12
     COLLECTIVE = 13
+    BACKWARD = 14
 
     def __str__(self) -> str:
         return {
@@ -70,7 +71,10 @@ class RanksOutOfStep(RuntimeError):
 def sync_check(mesh: Mesh, message: Message, when: str = "") -> list[Message]:
     """Every rank's message, provided that they fit together. ``when`` tells an error's reader the step."""
     mesh.checks[message.phase] += 1
-    messages = [Message(*map(int, values)) for values in mesh.hosts.exchange(message)]
+    rows = mesh.hosts.exchange(message)
+    if rows.count(rows[0]) == len(rows):  # the usual case, which must stay cheap among a thousand ranks
+        return [Message(*map(int, rows[0]))] * len(rows)
+    messages = [Message(*map(int, row)) for row in rows]
     if len(phases := ranks_by(message.phase for message in messages)) > 1:
         found = " and ".join(f"{name_ranks(ranks)} at {Phase(phase)}" for phase, ranks in phases.items())
         raise RanksOutOfStep(
@@ -98,6 +102,12 @@ def sync_check(mesh: Mesh, message: Message, when: str = "") -> list[Message]:
                 "and augmentation from that rank too."
             )
     return messages
+
+
+def set_on_any_rank(mesh: Mesh, phase: Phase, flags: list[bool]) -> list[bool]:
+    """For each flag, whether any rank has set it. A sync check comes first, and is all it takes if they agree."""
+    messages = sync_check(mesh, Message(phase, settings=zlib.crc32(bytes(flags))))
+    return flags if len({message.settings for message in messages}) == 1 else mesh.hosts.any(flags)
 
 
 def checksum(batch: object, total: int = 0) -> int:

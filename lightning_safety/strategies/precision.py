@@ -98,7 +98,7 @@ class ShardedPrecision(Precision):
 
     def gradient_norms(self) -> GradientNorms:
         """Measured afresh each time: a hook can change gradients without leaving a trace."""
-        parameters = {name: p for name, p in self._module.named_parameters() if p.requires_grad}
+        parameters = {name: p for name, p in self._session.named_parameters().items() if p.requires_grad}
         return gradient_norms(parameters, self._session.mesh.device)
 
     def unscale_gradients(self, optimizer: Any) -> None:
@@ -146,7 +146,7 @@ class ShardedPrecision(Precision):
     def _norm(self, optimizer: Optimizer) -> Tensor:
         """The norm of the gradients that this optimizer owns."""
         norms, owned = self.gradient_norms(), set(self.main_params(optimizer))
-        parameters = dict(self._module.named_parameters())
+        parameters = self._session.named_parameters()
         rows = [row for row, name in enumerate(norms.names) if parameters[name] in owned]
         return norms.total if len(rows) == len(norms.names) else norms.squares[rows].sum().sqrt()
 

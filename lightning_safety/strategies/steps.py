@@ -27,6 +27,8 @@ from lightning_safety.parallel.transforms.precision import RoundedWrites
 from lightning_safety.strategies import remedies
 from lightning_safety.strategies.sync.repeated_batches import RepeatedBatches
 
+_LIBRARIES = ("lightning", "pytorch_lightning", "lightning_safety")
+
 
 class Steps:
     def __init__(
@@ -114,7 +116,8 @@ class Steps:
         size = self._trainer.accumulate_grad_batches if is_the_steps else 1
         mean = self._token_mean(loss) if self._by_token else None
         scale = None if mean is None else float(f"{mean.scale:.4g}")
-        if not self._session.finish_forward(vote=zlib.crc32(repr(scale).encode())):
+        vote = zlib.crc32(repr(scale).encode())
+        if not self._session.finish_forward(vote, may_add_hooks=_runs_code_before_backward(self._trainer)):
             scale = None
         self._session.split_views.check(loss)
 
@@ -169,3 +172,11 @@ class Steps:
     @property
     def _when(self) -> str:
         return f" at step {self._trainer.global_step}"
+
+
+def _runs_code_before_backward(trainer: Trainer) -> bool:
+    """Whether any of the user's code comes between the weighting of a loss and its backward."""
+    owners = (trainer.lightning_module, *trainer.callbacks)  # type: ignore[attr-defined]
+    methods = [owner.on_before_backward for owner in owners]
+    methods += [trainer.strategy.backward, trainer.strategy.pre_backward]
+    return any(str(getattr(method, "__module__", None)).partition(".")[0] not in _LIBRARIES for method in methods)

@@ -7,6 +7,7 @@ all-gather for each hooked parameter.
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import compress
 from typing import Any
 
 import torch
@@ -18,12 +19,18 @@ from lightning_safety.compat.torch import fsdp
 from lightning_safety.compat.torch.autograd import gradient_hooks
 from lightning_safety.compat.torch.dtensor import full, spread_like
 from lightning_safety.distributed.mesh import Mesh
+from lightning_safety.distributed.sync_check import Phase, set_on_any_rank
 
 
 def is_hooked(parameter: nn.Parameter) -> bool:
     """FSDP calls the hooks that follow accumulation by itself, but for parameters that every rank keeps whole."""
     on_gradient, on_parameter = gradient_hooks(parameter)
     return bool(on_gradient or (on_parameter and not isinstance(parameter, DTensor)))
+
+
+def hooked_anywhere(parameters: Sequence[nn.Parameter], mesh: Mesh) -> list[nn.Parameter]:
+    """Those with a hook on any rank, since loggers watch on rank 0 alone. A collective call."""
+    return list(compress(parameters, set_on_any_rank(mesh, Phase.BACKWARD, list(map(is_hooked, parameters)))))
 
 
 @contextmanager
@@ -85,7 +92,8 @@ class Usage:
         if self._mesh.topology.world_size == 1:
             return
         mine = [p in self._used if isinstance(p, DTensor) else p.grad is not None for p in parameters]
-        for parameter, had, used in zip(parameters, had_gradient, self._mesh.hosts.any(mine), strict=True):
+        anywhere = set_on_any_rank(self._mesh, Phase.BACKWARD, mine)
+        for parameter, had, used in zip(parameters, had_gradient, anywhere, strict=True):
             if not used and not had:
                 parameter.grad = None
             elif used and not isinstance(parameter, DTensor):

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from itertools import compress
 from threading import Timer
 from typing import Any
 from weakref import WeakMethod
@@ -15,6 +14,7 @@ from torch import Tensor, nn
 from lightning_safety.compat.torch import fsdp
 from lightning_safety.compat.torch.autograd import in_backward
 from lightning_safety.compat.torch.dtensor import repair_data
+from lightning_safety.compat.torch.parameters import NamedParameters
 from lightning_safety.compat.torch.whole_tensors.methods import act_as_whole
 from lightning_safety.compat.transformers.models import find_models
 from lightning_safety.distributed.collectives import with_true_gradient
@@ -25,7 +25,7 @@ from lightning_safety.parallel.options import Options
 from lightning_safety.parallel.plan.module import Plan
 from lightning_safety.parallel.plan.structure import has_forward
 from lightning_safety.parallel.runtime.documents.layout import PaddingReads
-from lightning_safety.parallel.runtime.gradients import Usage, hooks_called, is_hooked
+from lightning_safety.parallel.runtime.gradients import Usage, hooked_anywhere, hooks_called, is_hooked
 from lightning_safety.parallel.runtime.lockstep import Lockstep, Tie
 from lightning_safety.parallel.runtime.module_hooks import SplitViews
 from lightning_safety.parallel.runtime.penalties import Penalties
@@ -77,7 +77,9 @@ class Session:
         self._units: list[Any] = [root, *blocks]
         self._usage, self._penalties = Usage(self._units, mesh), Penalties(mesh, blocks)
         self.phase = StepPhase.SHARDED
+        self.named_parameters = NamedParameters(root.module)
         self.parameters: list[nn.Parameter] = []  # as the optimizer has them
+        self._is_unhooked = False  # as the last ``finish_forward`` found the parameters of all ranks
         self._padding_reads = runtime.padding_reads
         self._in_step = False
         self._reached: list[nn.Module] | None = None  # by the side backward that is under way
@@ -137,11 +139,17 @@ class Session:
         if self.phase in (StepPhase.FORWARD, StepPhase.CALL) and self._lockstep.is_needed:
             self._lockstep.finish()
 
-    def finish_forward(self, vote: int = 0) -> bool:
-        """Wait until every rank has run its last block. Returns whether all of them passed the same 32-bit vote."""
+    def finish_forward(self, vote: int = 0, may_add_hooks: bool = True) -> bool:
+        """Wait until every rank has run its last block. Returns whether all of them passed the same 32-bit vote.
+
+        Unless some code ``may_add_hooks`` to parameters before backward, this message also says that there are none.
+        """
         self._gather()
         self.phase = StepPhase.FORWARD_DONE
-        return set(self._lockstep.finish(vote)) == {vote}  # also without lockstep: it finds a rank that has strayed
+        is_unhooked = not (may_add_hooks or any(map(is_hooked, self.parameters)))
+        answers = set(self._lockstep.finish(2 * vote + is_unhooked))  # also without lockstep: it finds a strayed rank
+        self._is_unhooked = all(answer % 2 for answer in answers)
+        return {answer // 2 for answer in answers} == {vote}
 
     @contextmanager
     def backward(self, loss: Tensor, only_one: bool = True, inputs: Sequence[Tensor] = ()) -> Iterator[Tensor]:
@@ -152,9 +160,8 @@ class Session:
         self._copies.forget()
         self.phase = StepPhase.SHARDED
         self._notice_thawed_weights()
-        hooked = self.mesh.hosts.any(list(map(is_hooked, self.parameters)))  # loggers watch on rank 0 alone
         with (
-            hooks_called(list(compress(self.parameters, hooked))),
+            hooks_called([] if self._is_unhooked else hooked_anywhere(self.parameters, self.mesh)),
             self._penalties.during_backward(only_one, inputs),
             self._usage.during_backward(self.parameters),
             _kept_gathered(self._differentiated_twice),
@@ -206,7 +213,7 @@ class Session:
     def _gather(self) -> None:
         if self.phase not in _GATHERED:
             check_none_replaced(self._root.module, self._units)
-            self.parameters = list(self._root.parameters())
+            self.parameters = list(self.named_parameters().values())
             self._enter()
 
     def _enter(self) -> None:

@@ -1,0 +1,109 @@
+"""What a step sends and walks, by count. Each run is also compared with one plain process."""
+
+from collections import Counter
+from contextlib import ExitStack
+
+import pytest
+import torch
+import torch.distributed as dist
+from lightning import Callback
+
+from lightning_safety import safety_callbacks
+from lightning_safety.compat.intercept import intercepted
+from lightning_safety.compat.torch import distributed as raw
+from lightning_safety.distributed.collectives import all_to_all_together
+from lightning_safety.distributed.host_group import HostGroup
+from lightning_safety.distributed.mesh import Group
+from tests.support import models, parity, ranks
+from tests.support.layouts import CP, TP
+
+LAYERS = 2
+
+
+class Calls(Callback):
+    """Counts the calls of the third step, which has none of the checks that a run starts with."""
+
+    def __init__(self):
+        self.counts, self._undo = Counter(), ExitStack()
+
+    def on_train_batch_start(self, trainer, module, batch, index):
+        self._undo.close()
+        if index == 2:
+            for name in ("exchange", "any", "gather"):
+                self._count(HostGroup, name, lambda *_: "host messages")
+            self._count(dist, "all_reduce", lambda *_, **__: "all-reduces")
+            self._count(raw, "all_to_all", lambda *_: "all-to-alls")
+            self._count(raw, "all_reduce", lambda tensor, _: "of weights" if tensor.ndim == 1 else "of activations")
+            self._count(module, "named_modules", lambda *_, **__: "walks")
+
+    def _count(self, owner, name, kind):
+        def counting(method, *args, **kwargs):
+            self.counts[kind(*args, **kwargs)] += 1
+            return method(*args, **kwargs)
+
+        self._undo.enter_context(intercepted(owner, name, counting))
+
+
+def count(options):
+    calls, rows = Calls(), models.rows(8 * parity.data_ranks(options)[1])
+    parity.assert_parity(options | {"verify": False}, rows=rows, callbacks=[calls, *safety_callbacks()])
+    return calls.counts
+
+
+class HooksLate(parity.Task):
+    """Rank 0 hooks a weight at the last moment, and when it has a gradient already."""
+
+    seen = None
+
+    def on_before_backward(self, _):
+        weight = self.model.model.layers[0].mlp.up_proj.weight
+        if self.trainer.is_global_zero and weight.grad is not None and self.seen is None:
+            self.seen = []
+            weight.register_hook(lambda gradient: self.seen.append(gradient.shape == weight.shape))
+
+
+def trade_unlike_tensors():
+    """Whether each result and gradient is right. The last tensor has another width, as in latent attention."""
+    group = Group(dist.group.WORLD.group_name, 2, rank := dist.get_rank())
+    torch.manual_seed(0)
+    wholes = [torch.randn(3, heads, 6, width).to(ranks.DEVICE) for heads, width in [(4, 5), (2, 5), (2, 7)]]
+    chunks = [whole.chunk(2, 2)[rank].clone().requires_grad_() for whole in wholes]
+    traded = all_to_all_together(chunks, 1, 2, group)
+    sum(tensor.square().sum() for tensor in traded).backward()
+    expected = [whole.chunk(2, 1)[rank] for whole in wholes] + [2 * chunk for chunk in chunks]
+    return list(map(torch.equal, traded + [chunk.grad for chunk in chunks], expected))
+
+
+def run_all():
+    found = {name: count(options) for name, options in [("dp", {}), ("tp", TP), ("cp", CP)]}
+    found["late hook"] = parity.assert_parity({"verify": False}, task=HooksLate, accumulate_grad_batches=2).seen
+    return found | {"trade": trade_unlike_tensors()}
+
+
+@pytest.fixture(scope="module")
+def found():
+    return ranks.run(2, run_all)[0]
+
+
+def test_a_step_with_all_callbacks_takes_seven_host_messages_and_two_all_reduces(found):
+    assert (found["dp"]["host messages"], found["dp"]["all-reduces"]) == (7, 2)
+
+
+def test_a_step_does_not_walk_the_module(found):
+    assert found["dp"]["walks"] == 0
+
+
+def test_queries_keys_and_values_travel_together(found):
+    assert found["cp"]["all-to-alls"] == 2 * 2 * LAYERS  # into attention and out of it, forward and backward
+
+
+def test_the_replicated_weights_of_a_block_share_one_all_reduce(found):
+    assert found["tp"]["of weights"] == LAYERS
+
+
+def test_a_hook_that_one_rank_adds_just_before_backward_is_called(found):
+    assert found["late hook"] == [True] * 3
+
+
+def test_tensors_of_unlike_widths_are_traded_too(found):
+    assert found["trade"] == [True] * 6
