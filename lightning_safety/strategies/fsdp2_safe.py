@@ -194,7 +194,7 @@ class FSDP2SafeStrategy(LaunchingStrategy):
             lines += prepared.session.summary + prepared.proofs
         self.announce_device(module)
         session = self._collectives.session = prepared.session
-        self.precision_plugin.attach(module, session)
+        self.precision_plugin.attach(session)
         self._stock_callbacks.after_sharding(session)
         by_token = self._loss_weighting == "token"
         self._steps = Steps(trainer, session, prepared.labels, self.precision_plugin.window, by_token)

@@ -40,9 +40,9 @@ class ShardedPrecision(Precision):
         self._unscaled: set[int] = set()
         self._before_clamping: Tensor | float = 0.0
 
-    def attach(self, module: nn.Module, session: Session) -> None:
+    def attach(self, session: Session) -> None:
         """Begin a run."""
-        self._module, self._session, self.saves_in_foreground = module, session, False
+        self._session, self.saves_in_foreground = session, False
         self.options = session.options  # for crash records
         self.window = Window(session.mesh)
 
