@@ -271,6 +271,7 @@ class FSDP2SafeStrategy(LaunchingStrategy):
     @override
     def on_train_end(self) -> None:
         self._checkpoints.end_training()
+        self._steps.end_training()
 
     @override
     def on_exception(self, exception: BaseException) -> None:

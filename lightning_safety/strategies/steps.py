@@ -55,6 +55,10 @@ class Steps:
             is_empty = out_of_batches(self._trainer) and step_fetches(self._trainer)
             sync_check(self._session.mesh, Message(self._phase, is_empty), self._when)
 
+    def end_training(self) -> None:
+        if self._session.options.padding_free:
+            self._session.padding_reads.check(self._session.mesh.hosts)
+
     def new_epoch(self) -> bool:
         """Whether another epoch or another loop has begun since this was last asked."""
         last, self._epoch = self._epoch, (self._phase, self._trainer.current_epoch)

@@ -237,6 +237,8 @@ def use_the_padding():
     assert len(said) == 1
     with pytest.raises(ValueError, match="The loss uses the model's outputs at the padding"):
         parity.assert_parity(FREE, rows=rows, step=own_loss)
+    with pytest.raises(ValueError, match="The loss uses the model's outputs at the padding"):  # in batch 3 alone
+        parity.assert_parity(FREE, rows=models.rows(kind="left") + rows[:2], step=own_loss)
 
 
 def mix_tokens_otherwise():

@@ -80,7 +80,7 @@ class Session:
         self.named_parameters = NamedParameters(root.module)
         self.parameters: list[nn.Parameter] = []  # as the optimizer has them
         self._is_unhooked = False  # as the last ``finish_forward`` found the parameters of all ranks
-        self._padding_reads = runtime.padding_reads
+        self.padding_reads = runtime.padding_reads
         self._in_step = False
         self._reached: list[nn.Module] | None = None  # by the side backward that is under way
         self._differentiated_twice: list[Any] = []
@@ -173,7 +173,7 @@ class Session:
                 self.phase = StepPhase.SHARDED
         self._reshard(self._differentiated_twice)
         if self.options.padding_free:
-            self._padding_reads.check(self.mesh.hosts)
+            self.padding_reads.after_backward(self.mesh.hosts)
 
     @contextmanager
     def side_backward(self, retain_graph: bool, create_graph: bool) -> Iterator[list[nn.Module]]:

@@ -45,10 +45,15 @@ class PaddingReads:
         self.found: Tensor | bool = False
         self._backwards = 0
 
-    def check(self, hosts: HostGroup) -> None:
-        """Call on all ranks after each backward. It waits for the device, so it looks after the 1st, 2nd, 4th..."""
+    def after_backward(self, hosts: HostGroup) -> None:
+        """A check waits for the device, so it follows only the 1st, 2nd, 4th, 8th..."""
         self._backwards += 1
-        if self._backwards.bit_count() == 1 and hosts.any([bool(self.found)])[0]:
+        if self._backwards.bit_count() == 1:
+            self.check(hosts)
+
+    def check(self, hosts: HostGroup) -> None:
+        """A collective call, which covers all backwards so far."""
+        if hosts.any([bool(self.found)])[0]:
             raise ValueError(
                 "The loss uses the model's outputs at the padding, which padding_free=True sets to zero, so the update "
                 "would be wrong. Leave those positions out of the loss; with left padding, the last of them predicts a "
