@@ -12,6 +12,7 @@ from lightning_safety.compat.transformers.models import find_models
 from lightning_safety.distributed.collectives import all_reduce
 from lightning_safety.distributed.mesh import Mesh
 from lightning_safety.distributed.seeds import seeded
+from lightning_safety.parallel.deferred import Chunks, built, recipe_of
 from lightning_safety.parallel.loss.chunks import summed_cross_entropy
 from lightning_safety.parallel.loss.logits import Logits, refusal
 from lightning_safety.parallel.loss.padding import is_causal, is_needless
@@ -81,7 +82,7 @@ class _Fusion(TorchFunctionMode):
     def __init__(self, title: str, mesh: Mesh, options: Options) -> None:
         super().__init__()
         self.title, self.done = title, False
-        self._mesh, self._compiled = mesh, options.compile
+        self._mesh, self._options = mesh, options
 
     def __torch_function__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return (self._linear if function is F.linear else function)(*args, **kwargs or {})
@@ -95,14 +96,25 @@ class _Fusion(TorchFunctionMode):
         return Logits(input.to(dtype), weight.to(dtype), bias, dtype, self.title, self._cross_entropy)
 
     def _cross_entropy(self, logits: Logits, targets: Tensor, ignored: int, reduction: str) -> Tensor:
-        """Ignored tokens never reach the head, and a model-parallel group shares the others evenly."""
+        """Ignored tokens never reach the head, and a model-parallel group shares the others."""
         self.done, mesh = True, self._mesh
         labelled = targets != ignored
         if len(stray := targets[labelled & ((targets < 0) | (targets >= len(logits.weight)))]):
             raise IndexError(f"Target {int(stray[0])} is out of bounds: {self.title} has {len(logits.weight)} logits.")
         rows = labelled.nonzero().flatten()
-        mine = rows.tensor_split(mesh.topology.model_parallel_size)[mesh.topology.rank - mesh.topology.first_in_group]
-        hidden = logits.hidden.index_select(0, mine)
-        loss = summed_cross_entropy(hidden, logits.weight, logits.bias, targets[mine], logits.curve, self._compiled)
+        mine, hidden = self._share(rows, logits.hidden)
+        compiled = self._options.compile
+        loss = summed_cross_entropy(hidden, logits.weight, logits.bias, targets[mine], logits.curve, compiled)
         loss = all_reduce(all_reduce(loss, mesh.tensor), mesh.context)
         return loss if reduction == "sum" else note_count(loss / max(len(rows), 1), labelled.sum(dtype=loss.dtype))
+
+    def _share(self, rows: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        """This rank's part of the rows, and their hidden states. Of a split sequence, it takes those that it holds."""
+        topology, chunks = self._mesh.topology, recipe_of(hidden)
+        if not isinstance(chunks, Chunks) or not (places := chunks.tokens[rows]).all():
+            mine = rows.tensor_split(topology.model_parallel_size)[topology.rank - topology.first_in_group]
+            return mine, built(hidden).index_select(0, mine)
+        held = ((places >= chunks.own.start) & (places < chunks.own.stop)).nonzero().flatten()
+        if not self._options.sequence_parallel:  # the tensor-parallel ranks have the same chunk
+            held = held.tensor_split(self._mesh.tensor.size)[self._mesh.tensor.rank]
+        return rows[held], chunks.source.flatten(0, 1).index_select(0, places[held] - chunks.own.start)

@@ -62,7 +62,7 @@ class Logits:
         return self
 
     def to(self, *args: Any, **kwargs: Any) -> "Logits":
-        return replace(self, dtype=self.hidden.new_empty(0, dtype=self.dtype).to(*args, **kwargs).dtype)
+        return replace(self, dtype=torch.empty(0, dtype=self.dtype, device=self.device).to(*args, **kwargs).dtype)
 
     def __mul__(self, factor: object) -> "Logits":
         if not isinstance(factor, int | float):

@@ -7,7 +7,7 @@ gradients, and with the split of the sequence as it was in forward, however many
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts, noop_context_fn
 
 from lightning_safety.compat.torch import varlen
@@ -17,6 +17,7 @@ from lightning_safety.parallel.options import Options
 from lightning_safety.parallel.plan.structure import Stack
 from lightning_safety.parallel.runtime.cache import without_cache
 from lightning_safety.parallel.runtime.state import ForwardState
+from lightning_safety.parallel.transforms.long_context.offload import offloaded
 from lightning_safety.parallel.wrapping import Forward, Signature, Wrapper, around
 
 
@@ -43,20 +44,27 @@ def recompute(block: nn.Module, stack: Stack, state: ForwardState, options: Opti
     signature = Signature(block)
     contexts = keep_attention if options.activation_checkpointing == "selective" else noop_context_fn
 
-    def forward(inner: Forward, *args: Any, **kwargs: Any) -> Any:
-        if state.whole_graphs or not is_recomputed(block, stack, state, options):
+    def checkpointed(inner: Forward, args: Any, kwargs: Any) -> Any:
+        if state.whole_graphs:
             return inner(*args, **kwargs)
         args, kwargs = signature.map(without_cache, args, kwargs)
-        length = state.length
+        # Even if the hidden states came by keyword, checkpoint() has to save them, and their device's random state.
+        keyword = next((name for name in signature.names[:1] if name in kwargs and not args), None)
+        inputs, length = args if keyword is None else (kwargs.pop(keyword),), state.length
 
-        def run(_hidden: Any, *args: Any) -> Any:
-            before, state.length = state.length, length
-            try:
-                return inner(*args, **kwargs)
-            finally:
-                state.length = before
+        def run(*inputs: Any) -> Any:
+            with state.at_length(length):
+                return inner(*inputs, **kwargs) if keyword is None else inner(**{keyword: inputs[0]}, **kwargs)
 
-        # The hidden states tell checkpoint() which device's random state to keep, even if they came by keyword.
-        return checkpoint(run, signature.first(args, kwargs), *args, use_reentrant=False, context_fn=contexts)
+        return checkpoint(run, *inputs, use_reentrant=False, context_fn=contexts)
+
+    def forward(inner: Forward, *args: Any, **kwargs: Any) -> Any:
+        if not is_recomputed(block, stack, state, options):
+            return inner(*args, **kwargs)
+        hidden = signature.first(args, kwargs)
+        if options.activation_checkpointing != "offload" or not isinstance(hidden, Tensor):
+            return checkpointed(inner, args, kwargs)
+        with offloaded(hidden := hidden.contiguous(), state, type(block).__name__.removeprefix("FSDP")):
+            return checkpointed(inner, *signature.with_first(hidden, args, kwargs))
 
     return forward
