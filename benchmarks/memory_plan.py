@@ -30,6 +30,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from benchmarks.meters import keep_tensors_from_gloo
 from lightning_safety import FSDP2SafeStrategy
 from lightning_safety.cli import main as command
+from lightning_safety.preflight.limits import OFFLOAD_FLAG
 from tests.support import ranks
 
 GIB = 2**30
@@ -70,7 +71,9 @@ class Case:
     @property
     def flags(self):
         accumulation = [f"--accumulate-grad-batches={self.accumulation}"] * (self.accumulation > 1)
-        return [FLAGS[name].format(value) for name, value in self.layout.items()] + accumulation
+        return [
+            OFFLOAD_FLAG if v == "offload" else FLAGS[name].format(v) for name, v in self.layout.items()
+        ] + accumulation
 
     @property
     def name(self):
@@ -89,6 +92,7 @@ CASES = [
     *(Case(*shape, layout) for shape in SHAPES for layout in ({}, RECOMPUTED)),
     Case("Qwen2 0.5B", 2, 2048, FUSED),
     Case("Qwen2 0.5B", 8, 4096, FUSED | RECOMPUTED),
+    Case("Qwen2 0.5B", 8, 4096, FUSED | {"activation_checkpointing": "offload"}),
     Case("GPT-2 124M", 2, 1024, accumulation=2),
     Case("GPT-2 124M", 2, 1024, RECOMPUTED | {"cpu_offload": True}),
     Case("Llama 60M", 2, 2048, devices=4),

@@ -19,7 +19,9 @@ LAYOUT_FLAGS = {
     "activation_checkpointing": "--enable-grad-ckpt",
     "cpu_offload": "--cpu-offload",
     "fused_loss": "--fused-loss",
+    "padding_free": "--padding-free",
 }
+OFFLOAD_FLAG = "--offload-activations"  # activation_checkpointing="offload"
 
 MOST_DEVICES = 2**14
 MOST_GIB = 10**6

@@ -12,6 +12,7 @@ from torch import Tensor, UntypedStorage
 from lightning_safety.compat.torch.memory import FSDP_NAMESPACES
 
 FOREVER = 2**62
+HOST = "host"  # the purpose of what is not on the device
 _GRAIN = 512  # bytes; CUDA's caching allocator hands out multiples of it
 
 
@@ -54,6 +55,12 @@ class AllocationTracer:
         keys = {id(tensor.untyped_storage()) for tensor in tensors}
         return [self._open[key] for key in keys if key in self._open]
 
+    def note_host(self, allocate: Callable[[Tensor], Tensor], like: Tensor) -> Tensor:
+        """In a dry run the device is the host, so no operator tells them apart."""
+        for allocation in self.behind([tensor := allocate(like)]):
+            allocation.purpose, allocation.size = HOST, pinned_size(allocation.size)
+        return tensor
+
     def note_resize(self, resize: Callable[[UntypedStorage, int], Any], storage: UntypedStorage, size: int) -> Any:
         """FSDP frees gathered weights, and gathers them again, by resizing their storage. No operator shows that."""
         result = resize(storage, size)
@@ -71,6 +78,11 @@ class AllocationTracer:
     def _end(self, key: int) -> None:
         self.now += 1
         self._open.pop(key).end = self.now
+
+
+def pinned_size(size: int) -> int:
+    """torch rounds pinned memory up to a power of two."""
+    return 1 << (size - 1).bit_length()
 
 
 def at_peak(allocations: list[Allocation]) -> tuple[Counter[str], int]:

@@ -18,7 +18,8 @@ from lightning_safety.distributed.mesh import build_mesh
 from lightning_safety.distributed.sync_check import Phase
 from lightning_safety.parallel.options import Options
 from lightning_safety.parallel.parallelize import parallelize
-from lightning_safety.preflight.memory.allocation_trace import FOREVER, Allocation, AllocationTracer
+from lightning_safety.parallel.transforms.long_context import offload
+from lightning_safety.preflight.memory.allocation_trace import FOREVER, HOST, Allocation, AllocationTracer
 from lightning_safety.preflight.memory.fake_tensors import FakeTensors
 from lightning_safety.preflight.memory.kernels import as_on_cuda
 
@@ -40,6 +41,7 @@ class Trace:
     gradients: list[tuple[Allocation, int]] = field(default_factory=list)  # with the number of blocks each stands for
     forward_end: int = 0
     end: int = 0
+    offloaded: int = 0  # the bytes of the block inputs in pinned memory
     queries: set[torch.Size] = field(default_factory=set)
 
 
@@ -69,6 +71,7 @@ class DryRun:
         with (
             self._fake_tensors,
             intercepted(UntypedStorage, "resize_", tracer.note_resize),
+            intercepted(offload, "host_page", tracer.note_host),
             as_on_cuda(trace.queries.add),
         ):
             tokens = torch.ones(rows, length, dtype=torch.int64)
@@ -87,7 +90,9 @@ class DryRun:
             gradients = [local(p.grad) for p, n in self._copies.items() if n == count and p.grad is not None]
             trace.gradients += [(allocation, count) for allocation in tracer.behind(gradients)]
         taken = {id(allocation) for allocation, _ in trace.gradients}
-        trace.allocations = [copy.copy(a) for a in tracer.allocations[first:] if id(a) not in taken]
+        made = [copy.copy(a) for a in tracer.allocations[first:] if id(a) not in taken]
+        trace.allocations = [a for a in made if a.purpose != HOST]
+        trace.offloaded = sum(a.size for a in made if a.purpose == HOST)
         self._model.zero_grad()
         return trace
 

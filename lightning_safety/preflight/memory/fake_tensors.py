@@ -47,7 +47,7 @@ class FakeTensors(memory.TorchDispatchMode):
         inputs = _tensors((args, kwargs))
         fakes = [tensor for tensor in inputs if isinstance(tensor, FakeTensor) or tensor.is_meta]
         reads_values = operator is not aten.index.Tensor and not _READ_VALUES.isdisjoint(operator.tags)
-        if not fakes and (operator.is_view or reads_values or memory.only_writes(operator)):
+        if not fakes and (operator.is_view or reads_values or memory.only_writes(operator) or operator is memory.WAIT):
             return operator(*args, **kwargs)
         if memory.only_writes(operator) or operator is memory.WAIT:
             return args[0] if operator.namespace != "fsdp" and isinstance(args[0], Tensor) else None

@@ -11,7 +11,7 @@ from lightning_safety.compat.torch.memory import fake_ranks
 from lightning_safety.compat.transformers.config import attention_of
 from lightning_safety.parallel.attention_guard import largest_safe_batch
 from lightning_safety.parallel.options import Options
-from lightning_safety.preflight.memory.allocation_trace import FOREVER, Allocation, TooManySteps, at_peak
+from lightning_safety.preflight.memory.allocation_trace import FOREVER, Allocation, TooManySteps, at_peak, pinned_size
 from lightning_safety.preflight.memory.dry_run import DryRun, Shard, Trace
 from lightning_safety.preflight.memory.thinning import thin
 
@@ -129,13 +129,15 @@ class Predictor:
         self._dry_run = dry_run
         self.effort += trace.end - trace.start
 
-        breakdown, moment = at_peak(_steady_state(trace, dry_run, job, job.rows * job.length / (rows * length)))
+        scale = job.rows * job.length / (rows * length)
+        breakdown, moment = at_peak(_steady_state(trace, dry_run, job, scale))
+        offloaded = trace.offloaded * scale + _offloaded(dry_run.shards, job) * job.options.cpu_offload
         limits = [largest_safe_batch(heads, n * job.length // length, size) for _, heads, n, size in trace.queries]
         return Prediction(
             job,
             {purpose: breakdown[purpose] for purpose in PURPOSES},
             "forward" if moment <= trace.forward_end else "backward" if moment <= trace.end else "optimizer step",
-            job.ranks_per_node * (_HOST_PROCESS + _offloaded(dry_run.shards, job) * job.options.cpu_offload),
+            job.ranks_per_node * (_HOST_PROCESS + offloaded),
             min(limits, default=None),
         )
 
@@ -173,8 +175,8 @@ def _steady_state(trace: Trace, dry_run: DryRun, job: PlannedJob, scale: float) 
 
 
 def _offloaded(shards: list[Shard], job: PlannedJob) -> int:
-    """A rank's share of the host. Weights and gradients are pinned, and each is rounded up to a power of two."""
-    pinned = sum((1 << (shard.size - 1).bit_length()) * (1 + shard.trained) * shard.copies for shard in shards)
+    """A rank's share of the host. Weights and gradients are pinned."""
+    pinned = sum(pinned_size(shard.size) * (1 + shard.trained) * shard.copies for shard in shards)
     trained = [shard for shard in shards if shard.trained]
     state = job.optimizer.state * sum(shard.size * shard.copies for shard in trained)
     # On the CPU, AdamW goes weight by weight, with two temporaries for each.

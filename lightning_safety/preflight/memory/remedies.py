@@ -36,7 +36,7 @@ def cheapest_layouts(predict: Predictor, job: PlannedJob) -> list[Prediction]:
     """Layouts in which the job fits as it is. Each does without the dearest change of the one before."""
     ladder, found = _ladder(predict, job), list[Prediction]()
     while changes := _climb(predict, job, ladder):
-        dearest, _ = changes[-1]
+        dearest = changes[-1]
         for change in reversed(changes[:-1]):
             fewer = [other for other in changes if other != change]
             if (prediction := _trial(predict, job, fewer)) and prediction.fits:
@@ -44,19 +44,29 @@ def cheapest_layouts(predict: Predictor, job: PlannedJob) -> list[Prediction]:
         found.append(predict(_changed(job, changes)))
         if len(found) == _MOST_LAYOUTS or predict.effort > _ENOUGH_FOR_ALTERNATIVES:
             break
-        ladder = [change for change in ladder if change[0] != dearest]
+        ladder = [change for change in ladder if not _is_like(change, dearest)]
     return found
+
+
+def _is_like(change: Change, other: Change) -> bool:
+    """The sizes of one split are alike, and the kinds of recomputation are not."""
+    return change == other or (change[0] == other[0] and change[0].endswith("_size"))
 
 
 def _ladder(predict: Predictor, job: PlannedJob) -> list[Change]:
     """Every change that saves memory, by what it costs in speed."""
     options = job.options
     split_sequence: Change = ("sequence_parallel", True)
-    ladder = [("fused_loss", True), split_sequence, ("activation_checkpointing", True)]
+    ladder = [
+        ("fused_loss", True),
+        split_sequence,
+        ("activation_checkpointing", options.activation_checkpointing or True),
+    ]
     for size in range(options.tensor_parallel_size + 1, job.ranks_per_node + 1):  # too much traffic to leave a node
         ladder += [("tensor_parallel_size", size), split_sequence]
     for doublings in range(1, job.devices.bit_length()):
         ladder.append(("context_parallel_size", options.context_parallel_size << doublings))
+    ladder.append(("activation_checkpointing", "offload"))
     # The state is sharded over all ranks already. If that alone is too much, only offloading helps.
     smallest = predict(replace(job, rows=1))
     ladder.insert(0 if smallest.phase == "optimizer step" and not smallest.fits else len(ladder), ("cpu_offload", True))

@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass, field
 
 from lightning_safety.parallel.options import Options
-from lightning_safety.preflight.limits import LAYOUT_FLAGS
+from lightning_safety.preflight.limits import LAYOUT_FLAGS, OFFLOAD_FLAG
 from lightning_safety.preflight.memory.prediction import GIB, PlannedJob, Prediction, predictor
 from lightning_safety.preflight.memory.remedies import cheapest_layouts, exhausted, largest_micro_batch
 from lightning_safety.preflight.source import build_model, load_config, quietly
@@ -93,7 +93,8 @@ def plan(source: str, job: PlannedJob, trust_remote_code: bool = False) -> Memor
 def _assumptions(job: PlannedJob) -> list[str]:
     accumulation = "gradient accumulation" if job.accumulates else "no gradient accumulation"
     weights = "all weights trained and none quantized"
-    return [job.options.precision, job.optimizer.title, accumulation, weights, "full rows of text"]
+    rows = "full rows of text" + " (so padding_free has nothing to drop)" * job.options.padding_free
+    return [job.options.precision, job.optimizer.title, accumulation, weights, rows]
 
 
 def _attention(prediction: Prediction) -> str:
@@ -109,7 +110,10 @@ def _flags(options: Options) -> list[str]:
     words = []
     for name, flag in LAYOUT_FLAGS.items():
         value = getattr(options, name)
-        words += [flag] if value is True else [flag, str(value)] if value > 1 else []
+        if value == "offload":
+            words.append(OFFLOAD_FLAG)
+        else:
+            words += [flag] if value is True else [flag, str(value)] if value > 1 else []
     return words
 
 
@@ -119,7 +123,9 @@ def _sizes(prediction: Prediction) -> dict[str, float]:
 
 
 def _needs(prediction: Prediction) -> str:
-    host = f", and {prediction.host / GIB:,.0f} GiB on each host" * prediction.job.options.cpu_offload
+    options = prediction.job.options
+    offloads = options.cpu_offload or options.activation_checkpointing == "offload"
+    host = f", and {prediction.host / GIB:,.0f} GiB on each host" * offloads
     return f"needs {prediction.needed / GIB:,.1f} GiB{host}"
 
 

@@ -60,6 +60,17 @@ def test_state_that_no_gpu_can_hold_is_sent_to_the_host(plan):
     assert "\n  --cpu-offload (needs" in output
 
 
+def test_a_row_too_long_for_recomputation_alone_is_offered_offloading(plan):
+    job = ["--devices=1", "--tp-size=1", "--micro-batch-size=1", "--seq-length=400000", "--padding-free"]
+    status, output, _ = plan(*job, "--fused-loss", "--enable-grad-ckpt", "--json")
+    answer = json.loads(output)
+    layout = answer["layouts"][0]
+    assert (status, layout["flags"]) == (1, ["--offload-activations", "--fused-loss", "--padding-free"])
+    assert layout["host_gib"] - answer["host_gib"] == pytest.approx(24 * 400_000 * 2048 * 2 / 2**30, rel=0.03)
+    assert "padding_free has nothing to drop" in answer["assumptions"][-1]
+    assert plan(*job, *layout["flags"])[0] == 0
+
+
 @pytest.mark.parametrize(
     ("flags", "settings", "cause"),
     [

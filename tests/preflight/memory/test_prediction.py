@@ -67,6 +67,26 @@ def test_offloading_moves_the_state_from_the_gpu_to_the_host():
     assert state <= offloaded.host - plain.host <= 1.5 * state
 
 
+def test_offloaded_block_inputs_count_on_the_host_and_not_on_the_gpu():
+    def predict(layers, checkpointing):
+        return predicted(models.config(num_hidden_layers=layers), 2, 1024, activation_checkpointing=checkpointing)
+
+    kept, shallow, deep = predict(16, True), predict(4, "offload"), predict(16, "offload")
+    assert deep.host - kept.host == 16 * 2 * 1024 * 32 * 4
+    assert deep.breakdown["activations"] == pytest.approx(shallow.breakdown["activations"], rel=0.01)
+
+
+def test_a_rank_needs_memory_for_its_own_tokens_alone():
+    config = models.config(hidden_size=512, head_dim=32, num_attention_heads=16, num_key_value_heads=16)
+    alone, split = (
+        predicted(
+            config, 1, 1024 * size, 16, context_parallel_size=size, fused_loss=True, activation_checkpointing=True
+        )
+        for size in (1, 16)
+    )
+    assert split.breakdown["activations"] < 1.15 * alone.breakdown["activations"]
+
+
 def test_rows_beyond_the_learned_positions_are_refused():
     with pytest.raises(ValueError, match=r"rows of 65 tokens.*table of 64"):
         predicted(models.config("gpt2"), 1, 65)

@@ -24,12 +24,18 @@ _SOURCE = "_source_of_the_embeddings"
 
 
 def defer_ends(stack: Stack, state: ForwardState, fused_loss: bool) -> None:
-    """Goes around ``join_model_outputs``. The last hidden states leave the base model deferred only for a fused loss."""
+    """Goes around ``join_model_outputs``. Only for a fused loss do the last hidden states leave it deferred."""
     first, *_ = blocks = list(stack.blocks.values())
     inside = {module for block in blocks for module in block.modules()}
-    on_the_way = [module for module in stack.model.modules() if module not in inside]
-    on_the_way += [first, blocks[-1]]
-    fusing: list[bool] = []
+    on_the_way = [module for module in stack.model.modules() if module not in inside] + [first, blocks[-1]]
+    base_signature, signature, fusing = Signature(stack.base), Signature(stack.model), list[bool]()
+
+    def is_seen(given: Mapping[str, Any]) -> bool:
+        asked = given.get("output_hidden_states")
+        if (asked is not None and asked is not False) or stack.base.config.output_hidden_states:
+            return True
+        hooked = (has_users_hook(module) for module in on_the_way if module is not stack.model)
+        return any(hooked) or any(map(has_users_forward, on_the_way))
 
     with suppress(NotImplementedError):
         _defer_lookups(stack.base.get_input_embeddings(), state)
@@ -38,17 +44,13 @@ def defer_ends(stack: Stack, state: ForwardState, fused_loss: bool) -> None:
 
     @around(stack.base)
     def base(inner: Forward, *args: Any, **kwargs: Any) -> Any:
-        given = base_signature.named(args, kwargs).get("output_hidden_states")
-        is_asked = given is not None and given is not False
-        is_seen = is_asked or stack.base.config.output_hidden_states or torch.compiler.is_compiling()
-        state.defers = not (is_seen or any(has_users_hook(part) or has_users_forward(part) for part in on_the_way))
+        state.defers = not (torch.compiler.is_compiling() or is_seen(base_signature.named(args, kwargs)))
         try:
             output = inner(*args, **kwargs)
         finally:
             state.defers = False
         return output if fusing and fusing[-1] else _all_built(output)
 
-    base_signature, signature = Signature(stack.base), Signature(stack.model)
     if not fused_loss or stack.model is stack.base:
         return
 
@@ -93,8 +95,8 @@ def _pass_through_fsdp(block: nn.Module, is_first: bool) -> None:
 
     def put_together(inner: Forward, *args: Any, **kwargs: Any) -> Any:
         if (source := kwargs.pop(_SOURCE, None)) is not None:
-            recipe = recipe_of(hidden := signature.first(args, kwargs))
-            assert recipe is not None, f"a hook has used the embeddings, of {hidden.shape}, without their gradient"
+            recipe = recipe_of(signature.first(args, kwargs))
+            assert recipe is not None, "a hook has built the embeddings without their gradient"
             args, kwargs = signature.with_first(defer(replace(recipe, source=source)), args, kwargs)
         return inner(*args, **kwargs)
 

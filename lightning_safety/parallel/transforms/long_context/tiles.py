@@ -28,7 +28,16 @@ TILES = 8
 def tile_mlps(plan: BlockPlan, state: ForwardState, split: SequenceSplit) -> None:
     for path in plan.tiled:
         scatters = Branch.REDUCE_SCATTER in plan.branches.get(path, Branch.LOCAL)
-        _tile(plan.block.get_submodule(path), state, split.tensor.size if scatters else 1)
+        _tile(mlp := plan.block.get_submodule(path), state, split.tensor.size if scatters else 1)
+        plan.block.register_forward_pre_hook(partial(_warn_of_hooks, mlp))  # outside what is compiled
+
+
+def _warn_of_hooks(mlp: nn.Module, *_: Any) -> None:
+    if any(has_users_hook(part) for part in mlp.modules() if part is not mlp):
+        rank_zero_warn(
+            f"activation_checkpointing='offload' runs {type(mlp).__name__} in {TILES} tiles, so a hook inside it sees "
+            "a part of the tokens at a time. Hook the MLP itself, or use activation_checkpointing=True."
+        )
 
 
 def _tile(mlp: nn.Module, state: ForwardState, scattered: int) -> None:
@@ -36,11 +45,6 @@ def _tile(mlp: nn.Module, state: ForwardState, scattered: int) -> None:
 
     @torch.compiler.disable  # backward has to redo a tile just as forward did it
     def checkpointed(inner: Forward, hidden: Tensor, shares: int) -> Tensor:
-        if any(has_users_hook(part) for part in mlp.modules() if part is not mlp):
-            rank_zero_warn(
-                f"activation_checkpointing='offload' runs {type(mlp).__name__} in {TILES} tiles, so a hook inside it "
-                "sees a part of the tokens at a time. Hook the MLP itself, or use activation_checkpointing=True."
-            )
         return _in_tiles(partial(_checkpoint, inner, mlp, state) if torch.is_grad_enabled() else inner, hidden, shares)
 
     @around(mlp)
