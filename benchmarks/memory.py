@@ -1,4 +1,4 @@
-"""What ``fused_loss`` and context parallelism save, on two CPU ranks: the most that tensors hold during a step.
+"""What ``fused_loss`` saves, on two CPU ranks: the most that tensors hold during a step.
 
 python benchmarks/memory.py
 """
@@ -17,11 +17,10 @@ from transformers import LlamaConfig
 from lightning_safety import FSDP2SafeStrategy
 
 MIB = 2**20
-SPLIT = {"fused_loss": True, "context_parallel_size": 2}
 
 
 def measure(vocabulary: int, length: int, **options: Any) -> PeakMemory:
-    """One row on each rank, or one that the two ranks share."""
+    """One row on each rank."""
     sizes = {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 2, "num_attention_heads": 2}
     config = LlamaConfig(vocab_size=vocabulary, max_position_embeddings=length, **sizes)
     row = torch.randint(vocabulary, (1, length), generator=torch.Generator().manual_seed(0))
@@ -43,18 +42,8 @@ def main() -> None:
     warnings.filterwarnings("ignore", module="lightning\\.")
     keep_tensors_from_gloo()
     peak, logits = measure(128_000, 4096, fused_loss=True).peak, 128_000 * 4096 * 4
-    lines = [f"4,096 tokens, vocabulary 128,000: peak {peak / MIB:,.0f} MiB, {peak / logits:.0%} of the fp32 logits"]
-
-    for recomputed in (False, True):
-        lines.append(f"\nactivations in MiB, vocabulary 2,048, activation_checkpointing={recomputed}")
-        lines.append(f"{'tokens':>8}{'one rank':>10}{'cp 2':>8}{'share':>8}{'cp 2, KiB a token':>20}")
-        for length in (1024, 4096, 10_240):
-            whole = measure(2048, length, fused_loss=True, activation_checkpointing=recomputed).rise
-            split = measure(2048, length, **SPLIT, activation_checkpointing=recomputed).rise
-            figures = f"{whole / MIB:10.1f}{split / MIB:8.1f}{split / whole:8.0%}{split / length / 1024:20.2f}"
-            lines.append(f"{length:8,}{figures}")
     if torch.distributed.get_rank() == 0:
-        print(*lines, sep="\n")
+        print(f"4,096 tokens, vocabulary 128,000: peak {peak / MIB:,.0f} MiB, {peak / logits:.0%} of the fp32 logits")
 
 
 if __name__ == "__main__":
