@@ -3,6 +3,7 @@
 import os
 import weakref
 from functools import partial
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -17,7 +18,8 @@ from tests.support import models, parity, ranks
 from tests.support.layouts import CP, RECOMPUTE, SP, TP
 
 OFFLOAD = {"activation_checkpointing": "offload"}
-FUSED, UNPADDED = {"fused_loss": True}, {"padding_free": True}
+FUSED = {"fused_loss": True}
+UNPADDED = {"padding_free": True} if find_spec("transformers.masking_utils") else {}  # from transformers 4.53 on
 
 
 def with_lora(**settings):
@@ -124,7 +126,8 @@ def check_never_whole():
     assert most_tokens(CP, 32) == 800  # the head needs them all
     assert most_tokens(CP | FUSED, 32) == 400
     assert most_tokens(CP | FUSED, 32, with_lora, "packed") == 400
-    assert most_tokens(CP | FUSED | UNPADDED, 32, partial(models.model, "gemma"), "right") < 400
+    if UNPADDED:
+        assert most_tokens(CP | FUSED | UNPADDED, 32, partial(models.model, "gemma"), "right") < 400
 
 
 def test_with_the_fused_loss_no_rank_has_the_hidden_states_of_the_whole_sequence():
