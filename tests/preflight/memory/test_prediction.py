@@ -77,7 +77,8 @@ def test_offloaded_block_inputs_count_on_the_host_and_not_on_the_gpu():
 
 
 def test_a_rank_needs_memory_for_its_own_tokens_alone():
-    config = models.config(hidden_size=512, head_dim=32, num_attention_heads=16, num_key_value_heads=16)
+    heads = {"head_dim": 32, "num_attention_heads": 16, "num_key_value_heads": 16}
+    config = models.config(hidden_size=512, intermediate_size=2048, **heads)
     alone, split = (
         predicted(
             config, 1, 1024 * size, 16, context_parallel_size=size, fused_loss=True, activation_checkpointing=True
