@@ -81,12 +81,16 @@ def _add_model_and_layout(parser: ArgumentParser) -> None:
             layout.add_argument(flag, dest=name, type=_ranks, default=1, metavar="N", help=name)
         else:
             layout.add_argument(flag, dest=name, action="store_true", help=f"{name}=True")
+    layout.add_argument(limits.OFFLOAD_FLAG, action="store_true", help='activation_checkpointing="offload"')
 
 
 def _layout(arguments: Namespace, precision: str = "32-true") -> "Options":
     from lightning_safety.parallel.options import Options
 
-    return Options(**{name: getattr(arguments, name) for name in limits.LAYOUT_FLAGS}, precision=precision)
+    chosen = {name: getattr(arguments, name) for name in limits.LAYOUT_FLAGS}
+    if arguments.offload_activations:
+        chosen["activation_checkpointing"] = "offload"
+    return Options(**chosen, precision=precision)
 
 
 def _check(arguments: Namespace) -> int:

@@ -30,7 +30,7 @@ class Options:
     context_parallel_size: int = 1
     replicate_size: int = 1
     sequence_parallel: bool = False
-    activation_checkpointing: bool | Literal["selective"] = False
+    activation_checkpointing: bool | Literal["selective", "offload"] = False
     cpu_offload: bool = False
     reshard_after_forward: bool = True
     fused_loss: bool = False
@@ -48,9 +48,10 @@ class Options:
         for name in (each.name for each in fields(self) if each.type is bool):
             if not isinstance(switch := getattr(self, name), bool):
                 raise ValueError(f"{name} must be True or False, not {switch!r}.")
-        if self.activation_checkpointing not in (False, True, "selective"):
+        if self.activation_checkpointing not in (False, True, "selective", "offload"):
             raise ValueError(
-                f"activation_checkpointing must be False, True or 'selective', not {self.activation_checkpointing!r}."
+                "activation_checkpointing must be False, True, 'selective' or 'offload', not "
+                f"{self.activation_checkpointing!r}."
             )
         if self.sequence_parallel and self.tensor_parallel_size == 1:
             raise ValueError(

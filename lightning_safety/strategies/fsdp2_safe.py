@@ -57,6 +57,7 @@ class FSDP2SafeStrategy(LaunchingStrategy):
         replicate_size: Copies of the sharded model (HSDP), usually one per node.
         sequence_parallel: Between blocks, split the sequence over the tensor-parallel ranks too.
         activation_checkpointing: Recompute each block in backward. ``"selective"`` keeps the results of attention.
+            ``"offload"`` keeps the blocks' inputs in host memory, and runs the MLP in tiles.
         cpu_offload: Keep weights, gradients and optimizer state on the host.
         reshard_after_forward: Free each block's gathered weights after forward, and gather them again in backward.
         loss_weighting: ``"token"`` weights each micro-batch by its labels; ``"batch"`` takes DDP's mean of means.
@@ -82,7 +83,7 @@ class FSDP2SafeStrategy(LaunchingStrategy):
         context_parallel_size: int = 1,
         replicate_size: int = 1,
         sequence_parallel: bool = False,
-        activation_checkpointing: bool | Literal["selective"] = False,
+        activation_checkpointing: bool | Literal["selective", "offload"] = False,
         cpu_offload: bool = False,
         reshard_after_forward: bool = True,
         loss_weighting: Literal["token", "batch"] = "token",

@@ -64,4 +64,6 @@ CHECKS = [
     Check(
         "float8_speed", 400, ["benchmarks/float8.py", "--rounds=2"], small=["--tiny"], alone=True, needs=("torchao",)
     ),
+    Check("offload", 150, pytest("parallel/test_long_context.py")),
+    Check("long", 220, ["benchmarks/long_context.py"], small=["--tiny"], alone=True),
 ]

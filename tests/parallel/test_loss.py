@@ -135,7 +135,9 @@ def rows_of_logits(options):
 @pytest.mark.parametrize("options", [TP, CP], ids=["tp", "cp"])
 def test_peers_share_the_labelled_tokens_and_take_them_in_chunks(options):
     (first, labels), (second, _) = ranks.run(2, rows_of_logits, options)
-    assert (sum(first), sum(second)) == (labels - labels // 2, labels // 2)
+    in_first_half = sum(int((row["labels"][1:21] != -100).sum()) for row in models.rows(4, 40))
+    share = in_first_half if options == CP else labels - labels // 2
+    assert (sum(first), sum(second)) == (share, labels - share)
     assert max(first) < sum(first) / 4
 
 

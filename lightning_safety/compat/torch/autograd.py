@@ -9,6 +9,8 @@ from torch import Tensor, nn, overrides
 
 Hooks = tuple[dict[int, Any] | None, dict[int, Any] | None]
 
+VIEW_BASE = "_base"  # the attribute of a view that holds the tensor which it is a view of
+
 ATTENTION_OPERATORS = {
     getattr(torch.ops.aten, f"_scaled_dot_product_{kernel}").default
     for kernel in ("flash_attention", "flash_attention_for_cpu", "efficient_attention", "cudnn_attention")
@@ -48,6 +50,12 @@ def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
 
 def backward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
     return [*module._backward_pre_hooks.values(), *module._backward_hooks.values()]
+
+
+def global_hooks() -> list[Callable[..., Any]]:
+    """Those that are called for every module."""
+    tables = (f"_global_{way}_{kind}" for way in ("forward", "backward") for kind in ("pre_hooks", "hooks"))
+    return [hook for table in tables for hook in getattr(nn.modules.module, table).values()]
 
 
 def without_mode(kind: type) -> AbstractContextManager[object]:

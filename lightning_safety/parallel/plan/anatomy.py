@@ -54,6 +54,18 @@ def is_experts(module: nn.Module) -> bool:
     return stacked and traits.EXPERTS_ARGUMENTS.fullmatch(arguments) is not None
 
 
+def is_dense_mlp(module: nn.Module) -> bool:
+    """Whether it is a library's MLP that takes the hidden states alone, and treats each token by itself."""
+    if not traits.MLP.search(type(module).__name__) or not type(module).__module__.startswith(traits.MODEL_LIBRARIES):
+        return False
+    parts = dict(module.named_modules())
+    routes = any(traits.ROUTER.search(path) or traits.EXPERT_LIST in path for path in parts)
+    counts = any(mentions(part, traits.COUNTS_TOKENS) for part in parts.values())
+    return len(inspect.signature(module.forward).parameters) == 1 and not (
+        routes or counts or needs_whole_sequence(module)
+    )
+
+
 def _relates_tokens(module: nn.Module) -> bool:
     if isinstance(module, nn.Conv1d | nn.RNNBase) or traits.TOKEN_MIXERS.search(type(module).__name__):
         return True

@@ -12,7 +12,7 @@ from torch import nn
 from lightning_safety.compat.transformers.models import mask_inputs
 from lightning_safety.parallel.options import Options
 from lightning_safety.parallel.plan import traits
-from lightning_safety.parallel.plan.anatomy import attention_modules, drops_out
+from lightning_safety.parallel.plan.anatomy import attention_modules, drops_out, is_dense_mlp
 from lightning_safety.parallel.plan.branches import Branch, closing_modules, plan_branches
 from lightning_safety.parallel.plan.styles import COLWISE, GATHER_OUTPUT, Style, Styles
 
@@ -49,6 +49,7 @@ class BlockPlan:
     scattering: frozenset[str]  # the row-wise projections of the branches that reduce-scatter
     attention: Mapping[str, Attention]  # those whose heads are shared out in the attention function
     whole_inputs: frozenset[str]  # which look like positions, but are not to be cut
+    tiled: tuple[str, ...]  # the MLPs that run on a part of the tokens at a time
     has_dropout: bool
     input_dtype: torch.dtype | None  # to which the hidden states are cast on the way in
     units: tuple[Unit, ...]  # the innermost first
@@ -87,6 +88,7 @@ def plan_block(
         scattering=frozenset(paths[part] for branch in scatters for part in closing_modules(branch, styles)),
         attention=MappingProxyType(attention),
         whole_inputs=frozenset(mask_inputs(block)),
+        tiled=tuple(paths[b] for b in branches if options.activation_checkpointing == "offload" and is_dense_mlp(b)),
         has_dropout=any(map(drops_out, paths)),
         input_dtype=input_dtype,
         units=(Unit("", "across_tensor" if styles else "all_ranks"),),

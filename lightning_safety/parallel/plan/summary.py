@@ -55,7 +55,10 @@ def describe_stacks(plan: Plan, options: Options) -> list[str]:
         if options.padding_free:
             parts.append("padding dropped" if split.drops_padding else "padding kept")
         if options.activation_checkpointing or stack.asks_to_recompute(first):
-            parts.append("recomputed selectively" if options.activation_checkpointing == "selective" else "recomputed")
+            manner = {"selective": " selectively", "offload": " from inputs on the host"}
+            parts.append("recomputed" + manner.get(str(options.activation_checkpointing), ""))
+        if any(plan.tiled for plan in split.blocks):
+            parts.append("MLP in tiles")
         lines.append(f"{name.rpartition('.')[0] or stack.title}: {', '.join(parts)}")
     return lines
 

@@ -5,11 +5,14 @@ A new family that trains wrongly, or that ``verify`` refuses, most likely needs 
 
 import re
 
+MODEL_LIBRARIES = ("transformers", "liger_kernel")  # how module names begin; remote code is in transformers_modules
+
 # Names of classes
 
 ATTENTION = re.compile(r"(Attention|Attn)\d*$")  # attention without transformers' interface: GPT-J, MPT
 TOKEN_MIXERS = re.compile(r"(Mixer|Indexer|Compressor)$")  # Mamba and Jamba; DeepSeek-V3.2; DeepSeek-V4
 MASKLESS_MIXERS = re.compile(r"(Mixer|Compressor|LightningAttention)$")  # no mask stops them; the last is MiniMax's
+MLP = re.compile(r"(MLP|FFN)$")  # Llama; DistilBERT
 FINAL_NORMS = ("RMSNorm", "LayerNorm")  # Llama; GPT-2
 PREFIX_ENCODER = "PrefixEncoder"  # PEFT's prefix tuning
 

@@ -1,5 +1,6 @@
 """The user's hooks in blocks that are split, where they see one rank's part of a tensor."""
 
+import inspect
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -8,9 +9,10 @@ import torch
 from lightning_utilities.core.rank_zero import rank_zero_warn
 from torch import Tensor, nn
 
-from lightning_safety.compat.torch.autograd import backward_hooks, forward_hooks
+from lightning_safety.compat.torch.autograd import backward_hooks, forward_hooks, global_hooks
 from lightning_safety.distributed.mesh import Mesh
 from lightning_safety.parallel.options import Options
+from lightning_safety.parallel.plan import traits
 from lightning_safety.parallel.plan.module import StackPlan
 
 _LIBRARIES = {"lightning_safety", "lightning", "pytorch_lightning", "torch", "transformers", "peft", "accelerate"}
@@ -58,6 +60,15 @@ class SplitViews:
                 self._hook = f"the hook on {name}"
                 rank_zero_warn(f"The hook on {name} is in a block that {_SPLIT if plans.is_split else _UNPADDED}")
                 return
+
+
+def has_users_hook(module: nn.Module) -> bool:
+    return bool(global_hooks()) or any(map(_is_the_users, forward_hooks(module) + backward_hooks(module)))
+
+
+def has_users_forward(module: nn.Module) -> bool:
+    forward = inspect.unwrap(module.forward)
+    return _is_the_users(forward) and not str(getattr(forward, "__module__", "")).startswith(traits.MODEL_LIBRARIES)
 
 
 def _split_modules(plans: StackPlan) -> Iterator[tuple[str, nn.Module, bool]]:

@@ -1,7 +1,13 @@
 """Where a step is, and what the forward through a stack is doing."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from random import Random
+from typing import Any
+
+from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_safety.parallel.runtime.documents.layout import Padding
 
@@ -26,3 +32,16 @@ class ForwardState:
     fuses_loss: bool = False
     keeps_cache: bool = False  # the caller wants the key/value cache filled, as generation does
     whole_graphs: bool = False  # each block is compiled as one graph, which does its own recomputation
+    defers: bool = False  # nobody looks at the two ends of the split sequence, so they need not be whole
+    cuts: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)  # this forward's positions, and their chunks
+    seeds: Random = field(default_factory=Random)  # for the dropout of the block that is running
+    last_offloaded: Callable[[], Any] = lambda: None  # a weak reference to the latest block input on the host
+
+    @contextmanager
+    def at_length(self, length: int | None) -> Iterator[None]:
+        """For recomputation, which splits the sequence as forward did."""
+        before, self.length = self.length, length
+        try:
+            yield
+        finally:
+            self.length = before

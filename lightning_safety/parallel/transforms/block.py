@@ -17,6 +17,8 @@ from lightning_safety.parallel.transforms.compile import Compiler
 from lightning_safety.parallel.transforms.dropout import separate_dropout
 from lightning_safety.parallel.transforms.float8 import convert_to_float8
 from lightning_safety.parallel.transforms.fsdp import gather_for_inference, place, shard
+from lightning_safety.parallel.transforms.long_context.ends import defer_ends
+from lightning_safety.parallel.transforms.long_context.tiles import tile_mlps
 from lightning_safety.parallel.transforms.precision import cast_input
 from lightning_safety.parallel.transforms.recompute import recompute, take_over_from_model
 from lightning_safety.parallel.transforms.sequence import SequenceSplit, join_model_outputs, split_sequence
@@ -51,6 +53,7 @@ def transform_stack(
         split_attention(plan, state, sequence, mesh)
         feed_branches(plan, state, sequence)
         connect_projections(plan, state, mesh)
+        tile_mlps(plan, state, sequence)
 
         # Around the block, from the outside in: pre-hooks, which take keyword arguments, and wrappers of the forward.
         before = {
@@ -84,6 +87,7 @@ def transform_stack(
             block.register_forward_hook(lockstep.after_block)
     if plans.splits_sequence:
         join_model_outputs(stack, state, sequence)
+        defer_ends(stack, state, options.fused_loss)
     if plans.drops_padding:
         restore_model_outputs(stack, state, runtime.padding_reads, options.fused_loss)
 

@@ -1,6 +1,5 @@
 """Dropout: a model-parallel group draws the same numbers for what it shares, and different ones for what it splits."""
 
-import random
 from functools import partial
 from typing import Any
 
@@ -17,7 +16,7 @@ from lightning_safety.parallel.wrapping import Forward, Wrapper
 
 def separate_dropout(plan: BlockPlan, state: ForwardState, split: SequenceSplit, mesh: Mesh) -> Wrapper:
     """Reseed wherever the activations go from shared to split, or back. The ranks enter the block with one stream."""
-    block, seeds = plan.block, random.Random()
+    block, seeds = plan.block, state.seeds
 
     def switch(width_is_split: bool, *_: Any) -> None:
         if block.training and not torch.compiler.is_compiling():

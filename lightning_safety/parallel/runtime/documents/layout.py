@@ -10,6 +10,7 @@ from torch import Tensor
 from lightning_safety.compat.torch import varlen
 from lightning_safety.compat.transformers.masks import Reach
 from lightning_safety.distributed.host_group import HostGroup
+from lightning_safety.parallel.deferred import rearrange
 from lightning_safety.parallel.runtime.documents.attention import DocumentMask
 
 
@@ -35,7 +36,7 @@ class Padding:
         return tensor.flatten(dim - 1, dim).unsqueeze(dim - 1).index_select(dim, self.real)
 
     def restore(self, row: Tensor, reads: "PaddingReads") -> Tensor:
-        return _Restore.apply(row, self, reads)
+        return rearrange(row, lambda row: _Restore.apply(row, self, reads))
 
 
 class PaddingReads:
