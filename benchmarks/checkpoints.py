@@ -29,7 +29,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from lightning_safety import FSDP2SafeStrategy, from_pretrained
 from lightning_safety.checkpoint.hf.export import export
-from lightning_safety.compat.torch.dtensor import local
+from lightning_safety.compat.torch.sharding.dtensor import local
 from tests.support import ranks
 
 MIB = 2**20

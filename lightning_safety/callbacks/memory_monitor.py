@@ -11,7 +11,7 @@ from typing_extensions import override
 
 from lightning_safety.callbacks._shared.monitor import UNKNOWN, Monitor, RankReport, Step, require_flag
 from lightning_safety.callbacks._shared.stopping import Stop
-from lightning_safety.compat.lightning.steps import steps_left
+from lightning_safety.compat.lightning.loop.steps import steps_left
 from lightning_safety.compat.torch.memory import pinned_bytes
 from lightning_safety.measure import host_memory
 from lightning_safety.measure.gpu_memory import gpu_memory

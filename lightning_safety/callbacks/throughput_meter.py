@@ -11,8 +11,8 @@ from typing_extensions import override
 
 from lightning_safety.callbacks._shared.monitor import UNKNOWN, Monitor, RankReport, Step, require_positive
 from lightning_safety.callbacks._shared.step_timer import StepTimer
-from lightning_safety.compat.lightning.fetching import step_fetches
-from lightning_safety.compat.lightning.steps import is_accumulating, steps_left
+from lightning_safety.compat.lightning.loop.fetching import step_fetches
+from lightning_safety.compat.lightning.loop.steps import is_accumulating, steps_left
 from lightning_safety.compat.transformers.models import find_models
 from lightning_safety.measure import peaks
 from lightning_safety.measure.flops import FlopModel, flop_model

@@ -14,7 +14,7 @@ from lightning_safety.checkpoint.storage.manifest import DamagedCheckpointError,
 from lightning_safety.checkpoint.storage.paths import AnyPath
 from lightning_safety.checkpoint.storage.pickles import DataUnpickler, ForeignTypeError, load
 from lightning_safety.checkpoint.storage.shards import Shards, fill
-from lightning_safety.compat.torch.dtensor import local
+from lightning_safety.compat.torch.sharding.dtensor import local
 from lightning_safety.distributed.host_group import HostGroup
 from lightning_safety.distributed.topology import Topology
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.utils.data import DistributedSampler
 
-from lightning_safety.compat.lightning.samplers import samplers
+from lightning_safety.compat.lightning.loop.samplers import samplers
 
 
 def random_state(device: torch.device, loaders: Sequence[Any]) -> dict[str, Any]:

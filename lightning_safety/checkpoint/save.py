@@ -16,7 +16,7 @@ from lightning_safety.checkpoint.storage.manifest import Manifest
 from lightning_safety.checkpoint.storage.paths import AnyPath, Url
 from lightning_safety.checkpoint.storage.shards import write_shards
 from lightning_safety.checkpoint.storage.streams import write_file
-from lightning_safety.compat.torch.dtensor import local
+from lightning_safety.compat.torch.sharding.dtensor import local
 from lightning_safety.distributed.host_group import HostGroup
 
 log = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from lightning_safety.compat.torch.dtensor import local
+from lightning_safety.compat.torch.sharding.dtensor import local
 
 # These take a tensor apart as pickle does, but keep no file: copy.copy, and Lightning's test of the hyperparameters.
 HARMLESS_CALLERS = ("copy", "lightning.pytorch.utilities.parsing", "pytorch_lightning.utilities.parsing")

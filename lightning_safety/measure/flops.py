@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_safety.compat.torch.gradients import unflattened_shapes
+from lightning_safety.compat.torch.sharding.gradients import unflattened_shapes
 from lightning_safety.compat.transformers import config as transformers_config
 from lightning_safety.compat.transformers.models import find_models
 from lightning_safety.measure.tokens import Rows

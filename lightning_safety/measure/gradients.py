@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate
 
-from lightning_safety.compat.torch.gradients import norms, unwrapped_name
+from lightning_safety.compat.torch.sharding.gradients import norms, unwrapped_name
 
 
 @dataclass(frozen=True)

@@ -16,9 +16,9 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
-from lightning_safety.compat.torch import fsdp
-from lightning_safety.compat.torch.dtensor import full
-from lightning_safety.compat.torch.foreach import take_mixed_lists
+from lightning_safety.compat.torch.sharding import fsdp
+from lightning_safety.compat.torch.sharding.dtensor import full
+from lightning_safety.compat.torch.sharding.foreach import take_mixed_lists
 from lightning_safety.distributed.sync_check import Message, Phase, RanksOutOfStep, sync_check
 from lightning_safety.parallel.plan.structure import has_forward
 from lightning_safety.parallel.runtime.cache import watch_calls

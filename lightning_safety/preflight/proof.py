@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from lightning_safety.compat.torch.graph import leaves
-from lightning_safety.compat.torch.matmul import full_float32
+from lightning_safety.compat.torch.kernels.matmul import full_float32
 from lightning_safety.compat.transformers.models import take_over_checkpointing
 from lightning_safety.distributed.mesh import Mesh
 from lightning_safety.distributed.seeds import seeded
@@ -23,7 +23,7 @@ from lightning_safety.parallel.loss.logits import Unfusable
 from lightning_safety.parallel.options import Options
 from lightning_safety.parallel.parallelize import parallelize
 from lightning_safety.parallel.plan.module import Original
-from lightning_safety.parallel.plan.styles import Styles
+from lightning_safety.parallel.plan.tensor_parallel.styles import Styles
 from lightning_safety.parallel.runtime.cache import watch_calls
 from lightning_safety.parallel.runtime.documents.packing import PaddingKept
 from lightning_safety.parallel.runtime.session import Session

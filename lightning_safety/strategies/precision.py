@@ -18,7 +18,7 @@ from typing_extensions import override
 
 from lightning_safety.compat.lightning.trainer import before_optimizer_step
 from lightning_safety.compat.torch.autograd import was_unscaled
-from lightning_safety.compat.torch.gradients import one_mesh_per_group
+from lightning_safety.compat.torch.sharding.gradients import one_mesh_per_group
 from lightning_safety.compat.torch.whole_tensors.gathering import is_ours
 from lightning_safety.compat.torch.whole_tensors.in_step import computing_with_shards
 from lightning_safety.measure.gradients import GradientNorms, gradient_norms

@@ -9,8 +9,8 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
 from lightning_safety.checkpoint.randomness import random_state, set_random_state
-from lightning_safety.compat.lightning.loops import FitLoop
-from lightning_safety.compat.lightning.samplers import can_resume_itself, shuffle_once
+from lightning_safety.compat.lightning.loop.fit import FitLoop
+from lightning_safety.compat.lightning.loop.samplers import can_resume_itself, shuffle_once
 
 RandomState = dict[str, Any]
 Pending = Literal["validation", "step_schedulers", "epoch_schedulers"] | None

@@ -13,7 +13,7 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from lightning_safety.compat.lightning.fetching import step_fetches
+from lightning_safety.compat.lightning.loop.fetching import step_fetches
 from lightning_safety.compat.lightning.stock import skips_backward
 from lightning_safety.compat.lightning.trainer import out_of_batches, training_loaders
 from lightning_safety.distributed.sync_check import Message, Phase, sync_check

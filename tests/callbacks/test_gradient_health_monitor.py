@@ -11,7 +11,7 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from lightning_safety import GradientHealthMonitor
-from lightning_safety.compat.torch.dtensor import local
+from lightning_safety.compat.torch.sharding.dtensor import local
 from tests.support import monitored, ranks
 from tests.support.monitored import OPTIMIZERS, Regression, Tuned
 

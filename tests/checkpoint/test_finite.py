@@ -10,7 +10,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_safety import PreemptionCheckpoint
 from lightning_safety.checkpoint.storage.manifest import Manifest
-from lightning_safety.compat.torch.dtensor import local
+from lightning_safety.compat.torch.sharding.dtensor import local
 from tests.checkpoint.counter import Counter, fit, trainer
 from tests.support import ranks, training
 

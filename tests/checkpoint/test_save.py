@@ -15,7 +15,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning_safety.checkpoint import save
 from lightning_safety.checkpoint.storage import drafts, shards
 from lightning_safety.checkpoint.storage.manifest import Manifest, fingerprint
-from lightning_safety.compat.torch.dtensor import local
+from lightning_safety.compat.torch.sharding.dtensor import local
 from tests.support import ranks, training
 
 BACKGROUND = {"async_checkpoint": True}

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import default_collate
 from transformers import AutoModelForMaskedLM, AutoModelForSequenceClassification
 
-from lightning_safety.compat.torch import varlen
+from lightning_safety.compat.torch.kernels import varlen
 from lightning_safety.compat.transformers.masks import can_defer_masks
 from lightning_safety.parallel.runtime.cache import watch_calls
 from tests.parallel.test_compile import record_graphs

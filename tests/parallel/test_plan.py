@@ -15,7 +15,7 @@ from lightning_safety.parallel.plan.block import Attention, PerToken, Unit
 from lightning_safety.parallel.plan.branches import Branch
 from lightning_safety.parallel.plan.linear import LINEAR_KINDS, LinearKind
 from lightning_safety.parallel.plan.module import make_plan
-from lightning_safety.parallel.plan.styles import COLWISE, ROWWISE
+from lightning_safety.parallel.plan.tensor_parallel.styles import COLWISE, ROWWISE
 from lightning_safety.parallel.transforms.block import CONVERSIONS
 from tests.support import models, parity, ranks
 from tests.support.layouts import CP, RECOMPUTE, SP, TP

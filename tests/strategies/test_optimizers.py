@@ -15,7 +15,7 @@ from torch import nn, optim
 from torch.utils.data import default_collate
 from transformers.optimization import Adafactor
 
-from lightning_safety.compat.torch.dtensor import full, local
+from lightning_safety.compat.torch.sharding.dtensor import full, local
 from tests.support import models, parity, ranks
 from tests.support.layouts import CP, OFFLOAD, SP, TP
 

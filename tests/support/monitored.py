@@ -10,7 +10,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.utils.data import DataLoader, default_collate
 
 from lightning_safety import FSDP2SafeStrategy
-from lightning_safety.compat.torch.fsdp import ensure_mean
+from lightning_safety.compat.torch.sharding.fsdp import ensure_mean
 from tests.support import models, ranks
 
 OPTIMIZERS = {

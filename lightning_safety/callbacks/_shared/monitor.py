@@ -15,7 +15,7 @@ from typing_extensions import override
 from lightning_safety.callbacks._shared import last_checkpoint
 from lightning_safety.callbacks._shared.protocol import step_control
 from lightning_safety.callbacks._shared.stopping import Stop, stop_together
-from lightning_safety.compat.lightning import steps
+from lightning_safety.compat.lightning.loop import steps
 from lightning_safety.compat.lightning.namespaces import either, extends_both
 from lightning_safety.compat.lightning.signals import widen_search_for_last
 from lightning_safety.distributed.host_group import HostGroup

@@ -23,7 +23,7 @@ from lightning_safety.callbacks._shared.protocol import step_control
 from lightning_safety.callbacks._shared.recorder import START_UP, Recorder
 from lightning_safety.checkpoint.storage.paths import locate
 from lightning_safety.compat.intercept import intercepted
-from lightning_safety.compat.lightning.fetching import end_of_batch
+from lightning_safety.compat.lightning.loop.fetching import end_of_batch
 from lightning_safety.compat.lightning.namespaces import extends_both
 from lightning_safety.compat.torch.distributed import first_proposal
 from lightning_safety.diagnosis import records

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from lightning_safety.callbacks._shared.protocol import step_control
 from lightning_safety.compat.intercept import intercepted
-from lightning_safety.compat.torch.gradients import (
+from lightning_safety.compat.torch.sharding.gradients import (
     can_skip_on,
     copy_all,
     flat_shard_counts,

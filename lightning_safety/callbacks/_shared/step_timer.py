@@ -9,7 +9,7 @@ import torch
 from lightning.pytorch import Trainer
 
 from lightning_safety.compat.intercept import intercepted
-from lightning_safety.compat.lightning.steps import around_fetch, interruptions
+from lightning_safety.compat.lightning.loop.steps import around_fetch, interruptions
 from lightning_safety.measure.timing import Arrivals, Stopwatch
 
 

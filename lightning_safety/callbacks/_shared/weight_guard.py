@@ -10,7 +10,7 @@ from torch.nn.parameter import is_lazy
 from lightning_safety.callbacks._shared.stopping import RunStopped, Stop
 from lightning_safety.compat.lightning.checkpoints import forget_failed_saves
 from lightning_safety.compat.lightning.namespaces import either
-from lightning_safety.compat.torch.gradients import unwrapped_name
+from lightning_safety.compat.torch.sharding.gradients import unwrapped_name
 from lightning_safety.diagnosis.ranks import name_ranks
 from lightning_safety.measure.finite import find_non_finite
 

@@ -15,7 +15,7 @@ from lightning_safety.checkpoint.storage.paths import AnyPath, read_range
 from lightning_safety.checkpoint.storage.pickles import DataUnpickler
 from lightning_safety.checkpoint.storage.streams import Fingerprint, Output, write_file, writing
 from lightning_safety.compat.torch.checkpoint import local_region, place_of, save_archive, written_at
-from lightning_safety.compat.torch.dtensor import local
+from lightning_safety.compat.torch.sharding.dtensor import local
 from lightning_safety.distributed.host_group import HostGroup
 
 T = TypeVar("T")

@@ -23,8 +23,8 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_safety.compat.intercept import intercepted
 from lightning_safety.compat.lightning.checkpoints import folders_of_last
+from lightning_safety.compat.lightning.loop.samplers import samplers
 from lightning_safety.compat.lightning.namespaces import in_both, matching
-from lightning_safety.compat.lightning.samplers import samplers
 
 Checkpoint = dict[str, Any]
 optimizer_to_device = _optimizer_to_device

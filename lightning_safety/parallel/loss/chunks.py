@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from lightning_safety.compat.torch.matmul import add_product
+from lightning_safety.compat.torch.kernels.matmul import add_product
 
 # So many that one chunk, in all its copies, stays well below the whole logits. Compiled, it has no fp32 copies.
 _FEWEST_CHUNKS, _FEWEST_COMPILED_CHUNKS = 8, 4

@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from lightning_safety.compat import torchao
-from lightning_safety.compat.torch.dtensor import full, local, own_part, spread_like, with_local
+from lightning_safety.compat.torch.sharding.dtensor import full, local, own_part, spread_like, with_local
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_safety.compat import torchao
-from lightning_safety.compat.torch.dtensor import full, local, own_part, spread_like, with_local
-from lightning_safety.compat.torch.gradients import set_searched_weights
+from lightning_safety.compat.torch.sharding.dtensor import full, local, own_part, spread_like, with_local
+from lightning_safety.compat.torch.sharding.gradients import set_searched_weights
 from lightning_safety.compat.torch.whole_tensors.gathering import is_ours
 from lightning_safety.distributed.seeds import seeded
 from lightning_safety.parallel.optimizers.quantized import Quantized, has_whole_blocks

@@ -14,7 +14,7 @@ from lightning_safety.parallel.options import Options
 from lightning_safety.parallel.plan import traits
 from lightning_safety.parallel.plan.anatomy import attention_modules, drops_out, is_dense_mlp
 from lightning_safety.parallel.plan.branches import Branch, closing_modules, plan_branches
-from lightning_safety.parallel.plan.styles import COLWISE, GATHER_OUTPUT, Style, Styles
+from lightning_safety.parallel.plan.tensor_parallel.styles import COLWISE, GATHER_OUTPUT, Style, Styles
 
 
 class Attention(NamedTuple):

@@ -8,7 +8,7 @@ from torch import nn
 from lightning_safety.parallel.plan import traits
 from lightning_safety.parallel.plan.anatomy import attention_modules, needs_whole_sequence
 from lightning_safety.parallel.plan.structure import has_forward
-from lightning_safety.parallel.plan.styles import COLWISE, ROWWISE, Styles
+from lightning_safety.parallel.plan.tensor_parallel.styles import COLWISE, ROWWISE, Styles
 
 
 class Branch(Flag):

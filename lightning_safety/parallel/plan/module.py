@@ -15,8 +15,8 @@ from lightning_safety.parallel.plan.block import BlockPlan, plan_block
 from lightning_safety.parallel.plan.float8 import check_float8_layers, plan_float8, spared_weights
 from lightning_safety.parallel.plan.masks import text_stacks, why_mask_is_needed
 from lightning_safety.parallel.plan.structure import Stack, find_stacks, shared_parameters
-from lightning_safety.parallel.plan.styles import Styles
-from lightning_safety.parallel.plan.tensor import check_divisible, check_overrides, resolve_styles
+from lightning_safety.parallel.plan.tensor_parallel.resolve import check_divisible, check_overrides, resolve_styles
+from lightning_safety.parallel.plan.tensor_parallel.styles import Styles
 
 
 @dataclass(frozen=True)

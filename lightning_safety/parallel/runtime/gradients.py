@@ -15,9 +15,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from lightning_safety.compat.torch import fsdp
 from lightning_safety.compat.torch.autograd import gradient_hooks
-from lightning_safety.compat.torch.dtensor import full, spread_like
+from lightning_safety.compat.torch.sharding import fsdp
+from lightning_safety.compat.torch.sharding.dtensor import full, spread_like
 from lightning_safety.distributed.mesh import Mesh
 from lightning_safety.distributed.sync_check import Phase, set_on_any_rank
 

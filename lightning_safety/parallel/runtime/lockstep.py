@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_safety.compat.torch import fsdp
 from lightning_safety.compat.torch.autograd import in_backward
+from lightning_safety.compat.torch.sharding import fsdp
 from lightning_safety.diagnosis.ranks import name_ranks
 from lightning_safety.distributed.mesh import Mesh
 from lightning_safety.distributed.sync_check import Message, Phase, RanksOutOfStep, sync_check

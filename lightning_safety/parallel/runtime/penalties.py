@@ -16,10 +16,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from lightning_safety.compat.torch import fsdp
-from lightning_safety.compat.torch.dtensor import as_gradient, laid_out_like, local
-from lightning_safety.compat.torch.gradients import gradients_of, is_scalar
 from lightning_safety.compat.torch.graph import leaves
+from lightning_safety.compat.torch.sharding import fsdp
+from lightning_safety.compat.torch.sharding.dtensor import as_gradient, laid_out_like, local
+from lightning_safety.compat.torch.sharding.gradients import gradients_of, is_scalar
 from lightning_safety.compat.torch.whole_tensors.in_step import computing_with_shards
 from lightning_safety.distributed.mesh import Mesh
 

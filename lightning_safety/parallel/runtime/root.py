@@ -11,7 +11,7 @@ from typing import Any
 from torch import nn
 
 from lightning_safety.compat.torch.autograd import edits
-from lightning_safety.compat.torch.dtensor import Watched
+from lightning_safety.compat.torch.sharding.dtensor import Watched
 from lightning_safety.parallel.runtime.writes import LOST
 
 

@@ -11,10 +11,10 @@ from weakref import WeakMethod
 import torch
 from torch import Tensor, nn
 
-from lightning_safety.compat.torch import fsdp
 from lightning_safety.compat.torch.autograd import in_backward
-from lightning_safety.compat.torch.dtensor import repair_data
 from lightning_safety.compat.torch.parameters import NamedParameters
+from lightning_safety.compat.torch.sharding import fsdp
+from lightning_safety.compat.torch.sharding.dtensor import repair_data
 from lightning_safety.compat.torch.whole_tensors.methods import act_as_whole
 from lightning_safety.compat.transformers.models import find_models
 from lightning_safety.distributed.collectives import with_true_gradient

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from lightning_safety.compat.torch import fsdp
-from lightning_safety.compat.torch.dtensor import own_part
+from lightning_safety.compat.torch.sharding import fsdp
+from lightning_safety.compat.torch.sharding.dtensor import own_part
 from lightning_safety.parallel.plan.block import BlockPlan
 from lightning_safety.parallel.wrapping import Forward
 

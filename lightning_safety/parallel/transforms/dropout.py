@@ -8,7 +8,7 @@ import torch
 from lightning_safety.distributed.mesh import Mesh
 from lightning_safety.distributed.seeds import draw_seed, seed_torch
 from lightning_safety.parallel.plan.block import BlockPlan
-from lightning_safety.parallel.plan.styles import COLWISE
+from lightning_safety.parallel.plan.tensor_parallel.styles import COLWISE
 from lightning_safety.parallel.runtime.state import ForwardState
 from lightning_safety.parallel.transforms.sequence import SequenceSplit
 from lightning_safety.parallel.wrapping import Forward, Wrapper

@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from lightning_safety.compat.torch.fsdp import ensure_mean, outside_inference_mode
+from lightning_safety.compat.torch.sharding.fsdp import ensure_mean, outside_inference_mode
 from lightning_safety.compat.transformers.models import find_models, is_quantized
 from lightning_safety.diagnosis.ranks import name_ranks
 from lightning_safety.distributed.mesh import Mesh

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts, noop_context_fn
 
-from lightning_safety.compat.torch import varlen
 from lightning_safety.compat.torch.autograd import ATTENTION_OPERATORS
+from lightning_safety.compat.torch.kernels import varlen
 from lightning_safety.compat.transformers.models import take_over_checkpointing
 from lightning_safety.parallel.options import Options
 from lightning_safety.parallel.plan.structure import Stack

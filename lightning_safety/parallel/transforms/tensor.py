@@ -16,7 +16,7 @@ from lightning_safety.distributed.collectives import all_gather, all_reduce, loc
 from lightning_safety.distributed.mesh import Group, Mesh
 from lightning_safety.parallel.plan.block import BlockPlan
 from lightning_safety.parallel.plan.linear import base_layer, biases, linear_kind, split_dims
-from lightning_safety.parallel.plan.styles import GATHER_OUTPUT, SPLIT_INPUT
+from lightning_safety.parallel.plan.tensor_parallel.styles import GATHER_OUTPUT, SPLIT_INPUT
 from lightning_safety.parallel.runtime.state import ForwardState
 from lightning_safety.parallel.transforms.experts import divide_experts
 from lightning_safety.parallel.wrapping import Forward, Wrapper, standing_in

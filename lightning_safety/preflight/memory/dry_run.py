@@ -12,8 +12,8 @@ import torch
 from torch import UntypedStorage, nn
 
 from lightning_safety.compat.intercept import intercepted
-from lightning_safety.compat.torch.dtensor import local
 from lightning_safety.compat.torch.memory import replace_tensors
+from lightning_safety.compat.torch.sharding.dtensor import local
 from lightning_safety.distributed.mesh import build_mesh
 from lightning_safety.distributed.sync_check import Phase
 from lightning_safety.parallel.options import Options

@@ -13,9 +13,9 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from lightning_safety.compat.intercept import intercepted
-from lightning_safety.compat.lightning import decisions
+from lightning_safety.compat.lightning.loop import decisions
+from lightning_safety.compat.lightning.loop.results import Results
 from lightning_safety.compat.lightning.namespaces import either
-from lightning_safety.compat.lightning.results import Results
 from lightning_safety.distributed.mesh import Mesh
 from lightning_safety.distributed.sync_check import Message, Phase, checksum, sync_check
 from lightning_safety.strategies.sync.hyperparameters import hyperparameters, require_equal

@@ -11,7 +11,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_safety.compat.intercept import intercepted
-from lightning_safety.compat.lightning.fetching import Fetched, Fetcher, TrainingLoop, step_fetches
+from lightning_safety.compat.lightning.loop.fetching import Fetched, Fetcher, TrainingLoop, step_fetches
 from lightning_safety.diagnosis.ranks import name_ranks
 from lightning_safety.distributed.host_group import ranks_by
 from lightning_safety.distributed.mesh import Mesh

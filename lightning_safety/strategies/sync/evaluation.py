@@ -15,8 +15,8 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_safety.compat.intercept import intercepted
-from lightning_safety.compat.lightning import fetching
-from lightning_safety.compat.lightning.fetching import EvaluationLoop, Fetched, Fetcher
+from lightning_safety.compat.lightning.loop import fetching
+from lightning_safety.compat.lightning.loop.fetching import EvaluationLoop, Fetched, Fetcher
 from lightning_safety.compat.torch import loaders
 from lightning_safety.compat.torch.distributed import default_collectives_begun
 from lightning_safety.compat.torchmetrics import sync_uneven_lists

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_safety.compat.lightning.results import METRIC, Entry, Results
+from lightning_safety.compat.lightning.loop.results import METRIC, Entry, Results
 from lightning_safety.diagnosis.ranks import name_ranks
 from lightning_safety.distributed.mesh import Mesh
 from lightning_safety.distributed.sync_check import RanksOutOfStep, checksum

@@ -15,7 +15,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from lightning_safety.compat.torch.fsdp import ensure_mean
+from lightning_safety.compat.torch.sharding.fsdp import ensure_mean
 from tests.checkpoint.interop import runs
 from tests.checkpoint.test_load import Touches
 from tests.support import ranks, training

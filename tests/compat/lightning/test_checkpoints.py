@@ -6,7 +6,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.demos.boring_classes import BoringModel
 
 from lightning_safety.compat.lightning.checkpoints import is_for_requeue, route_through
-from lightning_safety.compat.lightning.loops import FitLoop
+from lightning_safety.compat.lightning.loop.fit import FitLoop
 
 QUIET = {"accelerator": "cpu", "logger": False, "enable_progress_bar": False, "enable_model_summary": False}
 

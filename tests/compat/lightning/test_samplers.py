@@ -2,7 +2,7 @@ from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from torch.utils.data import WeightedRandomSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from lightning_safety.compat.lightning.samplers import can_resume_itself, samplers, shuffle_once
+from lightning_safety.compat.lightning.loop.samplers import can_resume_itself, samplers, shuffle_once
 
 
 def wrapped(sampler):

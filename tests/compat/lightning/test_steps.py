@@ -5,7 +5,7 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.strategies import DDPStrategy
 
 from lightning_safety.compat.intercept import intercepted
-from lightning_safety.compat.lightning import steps
+from lightning_safety.compat.lightning.loop import steps
 from tests.support import monitored
 from tests.support.monitored import Regression
 

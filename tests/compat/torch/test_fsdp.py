@@ -10,7 +10,7 @@ from torch.distributed.fsdp._fully_shard import _fsdp_collectives
 from torch.distributed.tensor import DTensor
 from torch.torch_version import TorchVersion
 
-from lightning_safety.compat.torch import fsdp
+from lightning_safety.compat.torch.sharding import fsdp
 from tests.support import ranks
 
 

@@ -4,7 +4,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import FullyShardedDataParallel
 
-from lightning_safety.compat.torch import gradients
+from lightning_safety.compat.torch.sharding import gradients
 from tests.support import ranks
 
 

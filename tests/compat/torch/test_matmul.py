@@ -2,8 +2,8 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from lightning_safety.compat.torch import matmul
-from lightning_safety.compat.torch.matmul import full_float32
+from lightning_safety.compat.torch.kernels import matmul
+from lightning_safety.compat.torch.kernels.matmul import full_float32
 from tests.support import ranks
 from tests.support.ranks import DEVICE
 

@@ -10,7 +10,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from lightning_safety.checkpoint.hf.weight_files import Tensors
-from lightning_safety.compat.torch.dtensor import full
+from lightning_safety.compat.torch.sharding.dtensor import full
 from lightning_safety.distributed.rendezvous import rendezvous_of
 from lightning_safety.distributed.sync_check import checksum
 from lightning_safety.parallel.runtime.session import Session

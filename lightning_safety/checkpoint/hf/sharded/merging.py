@@ -8,7 +8,7 @@ from torch.distributed.tensor import DTensor
 
 from lightning_safety.checkpoint.hf.sharded.gathering import Ranks, whole
 from lightning_safety.compat.peft import hand_on_hooks, is_unloaded, is_wrapper
-from lightning_safety.compat.torch.dtensor import local, own_part
+from lightning_safety.compat.torch.sharding.dtensor import local, own_part
 from lightning_safety.compat.transformers.models import is_model
 from lightning_safety.parallel.wrapping import Forward, wrap, wrappers_of
 

@@ -9,7 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 from torch.utils._pytree import tree_leaves
 
-from lightning_safety.compat.torch.dtensor import full, spread_like
+from lightning_safety.compat.torch.sharding.dtensor import full, spread_like
 
 # Those that can be applied to their own results, with the name of their order if they have one.
 REDUCTIONS = {"sum": None, "mean": None, "norm": "p", "linalg_norm": "ord", "linalg_vector_norm": "ord"}

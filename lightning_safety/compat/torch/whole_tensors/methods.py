@@ -17,7 +17,7 @@ from torch.nn.utils import clip_grad
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lightning_safety.compat.torch.decorators import replace_body
-from lightning_safety.compat.torch.dtensor import own_part
+from lightning_safety.compat.torch.sharding.dtensor import own_part
 from lightning_safety.compat.torch.whole_tensors.gathering import (
     Number,
     Step,

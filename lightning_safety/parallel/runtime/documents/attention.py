@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_safety.compat.torch import varlen
+from lightning_safety.compat.torch.kernels import varlen
 from lightning_safety.compat.transformers.masks import Attention, Reach, divert_attention
 
 _CHANGE_THE_SCORES = ("softcap", "s_aux", "position_bias", "head_mask")

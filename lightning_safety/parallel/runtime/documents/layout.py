@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_safety.compat.torch import varlen
+from lightning_safety.compat.torch.kernels import varlen
 from lightning_safety.compat.transformers.masks import Reach
 from lightning_safety.distributed.host_group import HostGroup
 from lightning_safety.parallel.deferred import rearrange

@@ -9,10 +9,10 @@ from torch import nn
 
 from lightning_safety.compat.transformers.models import setting, tensor_parallel_plan
 from lightning_safety.parallel.plan import traits
-from lightning_safety.parallel.plan.inference import complete_styles
 from lightning_safety.parallel.plan.linear import obstacle
 from lightning_safety.parallel.plan.structure import Stack
-from lightning_safety.parallel.plan.styles import COLWISE, KNOWN_STYLES, STYLES, Style, Styles, width
+from lightning_safety.parallel.plan.tensor_parallel.inference import complete_styles
+from lightning_safety.parallel.plan.tensor_parallel.styles import COLWISE, KNOWN_STYLES, STYLES, Style, Styles, width
 
 
 def resolve_styles(stack: Stack, overrides: Mapping[str, str], shared: set[nn.Parameter], size: int) -> Styles:

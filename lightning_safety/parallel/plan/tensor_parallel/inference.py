@@ -12,7 +12,7 @@ from lightning_safety.compat.transformers.attention import uses_attention_interf
 from lightning_safety.parallel.plan import traits
 from lightning_safety.parallel.plan.anatomy import is_attention, is_experts, mentions
 from lightning_safety.parallel.plan.linear import base_layer, features, obstacle
-from lightning_safety.parallel.plan.styles import (
+from lightning_safety.parallel.plan.tensor_parallel.styles import (
     COLWISE,
     EXPERTS,
     GATHER_OUTPUT,

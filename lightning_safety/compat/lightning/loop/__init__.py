@@ -1,0 +1,1 @@
+"""Lightning's loops: how they fetch, count, log and decide."""

@@ -1,0 +1,1 @@
+"""Kernels that torch has no public, or no steady, way to call."""

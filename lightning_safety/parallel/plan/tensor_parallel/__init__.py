@@ -1,0 +1,1 @@
+"""Which modules tensor parallelism splits, and in which way."""
