@@ -20,7 +20,7 @@ from lightning_safety.compat.torch.graph import leaves
 from lightning_safety.compat.torch.sharding import fsdp
 from lightning_safety.compat.torch.sharding.dtensor import as_gradient, laid_out_like, local
 from lightning_safety.compat.torch.sharding.gradients import gradients_of, is_scalar
-from lightning_safety.compat.torch.whole_tensors.in_step import computing_with_shards
+from lightning_safety.compat.torch.whole_tensors.in_step import computing_with_shards, is_arithmetic_on_weights
 from lightning_safety.distributed.mesh import Mesh
 
 _DIFFERENT_OPERANDS = (
@@ -46,6 +46,10 @@ class _Gathered:
     is_awaited: bool = False
     gradient: Tensor | None = None
 
+    def let_go(self) -> None:
+        """A loss may be kept for long. Were its graph to hold the weights, ``module.to`` could not swap them."""
+        del self.sharded, self.weights
+
 
 class _Stop(torch.autograd.Function):
     """The weights are its inputs, so that the graph shows what is trained, but they get nothing from it."""
@@ -64,20 +68,29 @@ class _Stop(torch.autograd.Function):
 
 
 def is_penalty(start: Any) -> bool:
-    """Whether a node of autograd's graph has its gradient from sharded weights and scalar parameters alone."""
-    pending, seen, found = [start], {None}, False
+    """Whether a node of autograd's graph has its gradient from the weights alone, and not by way of the batch.
+
+    A step may also see gathered copies: as ``head.weight``, or those of a block that keeps them after its forward. The
+    model's outputs come from the same copies, so there it takes the operators on the way to tell the two apart.
+    """
+    pending, seen = [start], {None}
+    has_shards = has_copies = may_have_data = False
     while pending:
         if (node := pending.pop()) in seen:
             continue
         seen.add(node)
         if hasattr(node, "gathered"):
-            found = True
+            has_shards = True
         elif hasattr(node, "variable") and node.variable.ndim:
-            return False
+            has_copies = True
+            may_have_data |= not isinstance(node.variable, nn.Parameter)
         else:
+            may_have_data |= not (is_scalar(node) or is_arithmetic_on_weights(node))
             pending += (earlier for earlier, _ in node.next_functions)
+        if has_copies and may_have_data:
+            return False
     # A scalar parameter is not sharded, so its own term has no gathering in it.
-    return found or all(map(is_scalar, seen - {None}))
+    return has_shards or has_copies or all(map(is_scalar, seen - {None}))
 
 
 class Penalties:
@@ -92,7 +105,11 @@ class Penalties:
         with computing_with_shards(self):
             yield
         if not backward_follows:
-            del self._gathered[before:]
+            self._forget(before)
+
+    def _forget(self, first: int = 0) -> None:
+        while len(self._gathered) > first:
+            self._gathered.pop().let_go()
 
     def connect(self, sharded: DTensor, whole: Tensor) -> Tensor:
         gathered = _Gathered(sharded, [sharded] if sharded.is_leaf else list(leaves([sharded])))
@@ -126,7 +143,7 @@ class Penalties:
                         self._go_on(gathered, set(inputs))
                     gathered.is_awaited, gathered.gradient = False, None
         if only_one:
-            everything.clear()
+            self._forget()
 
     def _go_on(self, gathered: _Gathered, inputs: set[Tensor]) -> None:
         sharded, ranks = gathered.sharded, self._mesh.topology.world_size

@@ -91,6 +91,56 @@ def test_every_spelling():
     ranks.run(4, check_spellings, TP)
 
 
+def on_the_head(model, batch):
+    return parity.model_loss(model, batch) + 0.01 * model.lm_head.weight.square().sum()
+
+
+def with_a_mean_over_rows(model, batch):
+    output = model(**batch, use_cache=False)
+    return output.loss + output.logits[:, 0].square().mean()
+
+
+def only_the_block():
+    model = models.model(num_hidden_layers=1).requires_grad_(False)
+    model.model.layers.requires_grad_(True)
+    return model
+
+
+def check_gathered_copies():
+    options = {"verify": False, "reshard_after_forward": False}
+    check = partial(parity.assert_parity, options, build=build, rows=models.rows(8), accumulate_grad_batches=2)
+    for spelling in SPELLINGS:
+        check(step=partial(added, spelling))
+    check(step=on_the_head)
+    check(step=with_a_mean_over_rows, build=only_the_block, mean_of_means=True)
+    parity.assert_parity(options | TP, build=build, step=before_own_loss)
+    with pytest.raises(ValueError, match="before the forward"):
+        parity.assert_parity(options | TP, build=build, step=partial(added, SPELLINGS[0]))
+
+
+@pytest.mark.slow
+def test_a_penalty_on_weights_that_are_still_gathered_keeps_the_weighting_by_token():
+    ranks.run(2, check_gathered_copies)
+
+
+def cast_afterwards():
+    losses = []
+
+    def step(model, batch):
+        losses.append(added(SPELLINGS[0], model, batch))
+        return losses[-1]
+
+    module = parity.Task(build(), step)
+    parity.trainer({"verify": False}).fit(module, parity.loader([default_collate(models.rows(2))]))
+    expected = {name: weight.bfloat16() for name, weight in parity.whole_weights(module).items()}
+    torch.testing.assert_close(parity.whole_weights(module.to(torch.bfloat16)), expected, rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_a_model_can_be_cast_while_a_loss_with_a_penalty_is_kept():
+    ranks.run(2, cast_afterwards)
+
+
 class StaysNearItsStart(Base):
     def on_fit_start(self):
         self.starts = [parameter.detach().clone() for parameter in self.parameters()]

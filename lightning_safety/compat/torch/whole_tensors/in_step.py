@@ -37,6 +37,19 @@ _MIXING = (
     "flatten ravel cat concat stack matmul __matmul__ mm linear einsum cosine_similarity"
 )
 _NEED_THE_WHOLE = {*_MIXING.split(), *_DISTANCES}
+_REARRANGING = "t transpose permute select slice squeeze unsqueeze expand alias clone to_copy unsafe_view reshape_alias"
+
+
+def is_arithmetic_on_weights(node: Any) -> bool:
+    """Whether a node of autograd's graph is one that penalties have.
+
+    A batch gets into a model through another kind, such as a lookup, or through a product of matrices of which one has
+    no gradient.
+    """
+    name = re.sub(r"(?<!^)(?=[A-Z])", "_", type(node).__name__.partition("Backward")[0]).lower()
+    if name == "mm":
+        return all(earlier is not None for earlier, _ in node.next_functions)
+    return name in _NEED_THE_WHOLE or name in _REARRANGING.split() or _is_pointwise(name)
 
 
 @contextmanager
