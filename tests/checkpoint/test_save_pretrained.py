@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 from huggingface_hub import HfApi, ModelCard
 from lightning import Callback
+from lightning.pytorch import callbacks
 from torch.utils.data import default_collate
 from transformers import AutoModelForCausalLM
 from transformers.utils import hub
@@ -24,7 +25,7 @@ from lightning_safety import safety_callbacks
 from lightning_safety.checkpoint.hf.export import export
 from lightning_safety.distributed import rendezvous
 from lightning_safety.distributed.sync_check import RanksOutOfStep
-from tests.support import models, ranks, training
+from tests.support import lines, models, ranks, training
 from tests.support.layouts import CP, OFFLOAD, RECOMPUTE, SP, TP
 
 BATCH = default_collate(models.rows(2, kind="full"))
@@ -133,6 +134,26 @@ def arguments(root):
         (model.model if training.rank() else model).save_pretrained(root / "never")
 
 
+def whole_tensors(root):
+    fitted(module := Module())
+    save = partial(module.model.save_pretrained, state_dict=(state := module.plain().state_dict()))
+    if training.rank() == 0:
+        save(root / "alone")
+        time.sleep(1.5)
+    save(root / "all")
+    torch.testing.assert_close(tensors_in(root / "all"), state, rtol=0, atol=0)
+    with pytest.raises(OSError, match=r"config\.json"):
+        save(root / "all" / "config.json")
+    if training.rank() == 1:
+        save(root / "never")
+    dist.barrier()
+
+
+@pytest.mark.slow
+def test_a_rank_that_passes_whole_tensors_too_waits_for_the_files(tmp_path):
+    ranks.run(2, whole_tensors, tmp_path)
+
+
 def copies(root):
     fitted(module := Module(adapter=lora()), TP)
     twin, plain = copy.deepcopy(copy.deepcopy(module.model)), module.plain()
@@ -154,6 +175,66 @@ def copies(root):
 
 def test_a_copy_of_the_sharded_model_saves_and_merges_its_own_weights(tmp_path):
     ranks.run(2, copies, tmp_path)
+
+
+def copy_alone(root):
+    fitted(module := Module(adapter=lora()))
+    for finish in (lambda twin: twin, lambda twin: twin.merge_and_unload(), lambda twin: twin.get_base_model()):
+        if training.rank() == 0:
+            with pytest.raises(RanksOutOfStep, match=REMEDY.format("rank 1 has gone on")):
+                finish(copy.deepcopy(module.model)).save_pretrained(root / "never")
+        dist.barrier()
+
+
+@pytest.mark.slow
+def test_a_copy_that_rank_0_alone_makes_is_told_the_remedy(tmp_path):
+    ranks.run(2, copy_alone, tmp_path)
+
+
+def merge_in_validation():
+    class Merges(Module):
+        def validation_step(self, batch):
+            self.model.merge_adapter()
+            torch.testing.assert_close(self.model(**batch).loss.cpu(), plain(**batch).loss.cpu())
+            self.model.unmerge_adapter()
+            seen.append(len(batch["labels"]))
+
+    module, seen = Merges(adapter=lora()), []
+    plain, trainer = copy.deepcopy(module.model).eval().to(ranks.DEVICE), training.trainer(use_distributed_sampler=True)
+    with lines.warned_of("counts 1 of its rows twice") as warned:
+        trainer.validate(module, torch.utils.data.DataLoader(models.rows(5), 2), verbose=False)
+    return seen, len(warned)
+
+
+@pytest.mark.slow
+def test_a_validation_step_that_merges_keeps_the_repeated_row():
+    assert ranks.run(2, merge_in_validation) == [([2, 1], 1), ([2, 1], 0)]
+
+
+def merge_beside_an_average(root):
+    class ExportsMidway(Callback):
+        def on_validation_batch_start(self, trainer, module, *_):
+            if trainer.state.fn == "fit":
+                copy.deepcopy(module.model).merge_and_unload().save_pretrained(root / "midway")
+
+    for saves_first in (True, False):
+        module, average = Module(adapter=lora()), callbacks.EMAWeightAveraging(decay=0.5)
+        trainer = training.trainer(average, ExportsMidway(), max_steps=2, val_check_interval=2, num_sanity_val_steps=0)
+        trainer.fit(module, training.loader(), torch.utils.data.DataLoader([BATCH] * 2, batch_size=None))
+        plain, module.model = module.plain().merge_and_unload(), module.model.merge_and_unload()
+        assert_saved_as(plain, root / "midway", 1e-6)
+        if saves_first:
+            trainer.save_checkpoint(root / "merged.ckpt")
+            export(root / "merged.ckpt", out := root / f"exported by {training.rank()}")
+            torch.testing.assert_close(tensors_in(out), plain.state_dict())
+        trainer.validate(module, torch.utils.data.DataLoader([BATCH] * 2, batch_size=None), verbose=False)
+        assert module.loss == pytest.approx(plain(**BATCH).loss.item(), abs=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not hasattr(callbacks, "EMAWeightAveraging"), reason="this Lightning has no EMAWeightAveraging")
+def test_a_weight_average_is_merged_and_then_validated_and_exported(tmp_path):
+    ranks.run(2, merge_beside_an_average, tmp_path)
 
 
 def usual_cases(root):

@@ -35,6 +35,7 @@ class StockCallbacks:
         self._trainer = trainer
         self._put_off: list[Callable[[], None]] = []
         self._exception_saves = self._undo.enter_context(ExceptionSaves(trainer))
+        drop_outdated_averages(trainer)
         for averaging in stock.callbacks_of(trainer, "WeightAveraging", "StochasticWeightAveraging"):
             self._intercept(averaging, "setup", self._wait_for_shards)
         for averaging in stock.callbacks_of(trainer, "StochasticWeightAveraging"):
@@ -96,6 +97,20 @@ class StockCallbacks:
         """Each rank of a model-parallel group does a share of the group's work."""
         size = self._session.mesh.topology.model_parallel_size
         return {key: value / size if key.endswith(("_per_sec", "mfu")) else value for key, value in compute().items()}
+
+
+def drop_outdated_averages(trainer: Trainer) -> None:
+    """``fit`` leaves the average in the module, and in the callback a copy that validation and checkpoints still use.
+
+    That copy is of another model once an adapter has been unloaded.
+    """
+    for averaging in stock.callbacks_of(trainer, "WeightAveraging"):
+        if (average := stock.average_of(averaging)) is not None and _names(average) != _names(trainer.lightning_module):
+            stock.drop_average(averaging)
+
+
+def _names(module: nn.Module) -> list[str]:
+    return [name for name, _ in module.named_parameters(remove_duplicate=False)]
 
 
 def _not_yet_optimized(optimizer: Optimizer, params: Iterable[nn.Parameter]) -> list[nn.Parameter]:

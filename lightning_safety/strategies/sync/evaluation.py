@@ -28,7 +28,7 @@ from lightning_safety.strategies.collectives import Collectives
 
 _IDLE = object()
 _NO_LOADER = 2**30
-_OWN_COLLECTIVES = "the step or its hooks need all ranks, as self.all_gather does"
+_OWN_COLLECTIVES = "the step or its hooks need all ranks, as self.all_gather and merge_adapter do"
 
 
 class EachRowOnce:

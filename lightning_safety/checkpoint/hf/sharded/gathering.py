@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from lightning_safety.checkpoint.hf.weight_files import Tensors
 from lightning_safety.compat.torch.sharding.dtensor import full
 from lightning_safety.distributed.rendezvous import rendezvous_of
-from lightning_safety.distributed.sync_check import checksum
+from lightning_safety.distributed.sync_check import Phase, checksum
 from lightning_safety.parallel.runtime.session import Session
 from lightning_safety.parallel.runtime.state import StepPhase
 
@@ -47,18 +47,24 @@ class Ranks:
         """Goes around collectives that the user's ``call`` needs. It raises unless every rank has made that call."""
         self._session.wait_for_blocks()
         with self._rendezvous.of_all_ranks(call, checksum([(name, t.shape) for name, t in (tensors or {}).items()])):
+            self._session.mesh.checks[Phase.CALL] += 1  # by which an evaluation knows that its step needs all ranks
             yield
 
-    def on_rank_zero(self, call: str, state: Tensors, work: Callable[[Callable[[str], torch.Tensor]], T]) -> T | None:
+    def on_rank_zero(
+        self, call: str, state: Tensors, work: Callable[[Callable[[str], torch.Tensor]], T], target: str = ""
+    ) -> T | None:
         """Rank 0 does the work, with a function that reads any tensor of ``state`` whole into host memory.
 
         The others lend their shards on request, so whenever the work fails, it fails on all, and none is left waiting.
-        A state without shards needs no other rank.
+        A state without shards needs no other rank, but those that make the call for the same ``target`` wait for it.
         """
         shards = {name: value for name, value in state.items() if isinstance(value, DTensor)}
         read = partial(self._read, state)
-        if not shards or self._lent is not None:  # the latter as push_to_hub calls save_pretrained
-            return work(read) if self._hosts.rank == 0 else None
+        if self._lent is not None:  # push_to_hub calls save_pretrained
+            return work(read)
+        if not shards:
+            with self._rendezvous.of_rank_zero(call, target):
+                return work(read) if self._hosts.rank == 0 else None
         with self.together(call, shards), self._lending(shards):
             result = work(read) if self._hosts.rank == 0 else None
         return self._hosts.gather(result)[0]

@@ -48,7 +48,7 @@ def save_pretrained(ranks: Ranks, model: Any, stock: Forward, /, *args: Any, **k
         if options.get("is_main_process", True):
             save(model, stock, options, state, read)
 
-    ranks.on_rank_zero("save_pretrained", state, work)
+    ranks.on_rank_zero("save_pretrained", state, work, os.fspath(options["save_directory"]))
 
 
 def push_to_hub(ranks: Ranks, model: Any, stock: Forward, /, *args: Any, **kwargs: Any) -> Any:
