@@ -10,13 +10,13 @@ import lightning
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from lightning_safety import from_pretrained
 from lightning_safety.checkpoint.storage.drafts import Draft
 from tests.checkpoint.interop import runs
 from tests.checkpoint.test_load import Touches, flip_a_bit
-from tests.support import models, ranks, s3, training
+from tests.support import lines, models, ranks, s3, training
 from tests.support.layouts import TP
 
 IN_ORDER = list(range(runs.ROWS))
@@ -162,6 +162,19 @@ def test_a_run_that_was_not_shuffled_goes_on_in_order(saved):
     module = runs.Learner(seed=1)
     runs.trainer(max_epochs=2).fit(module, runs.loader(), ckpt_path=saved / "in order.ckpt")
     runs.assert_same_weights(module, runs.reference(IN_ORDER * 2))
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return iter(torch.arange(runs.ROWS))
+
+
+@pytest.mark.parametrize(("step", "is_within_epoch"), [(2, True), (4, False)])
+def test_a_stream_that_other_ranks_read_within_the_epoch_is_warned_of(saved, step, is_within_epoch):
+    trainer, path = runs.trainer(max_steps=step + 1), saved / "run" / f"step={step}.ckpt"
+    with lines.warned_of("repeats some and leaves some out") as warned:
+        trainer.fit(runs.Learner(width=6), DataLoader(Stream(), runs.BATCH), ckpt_path=path)
+    assert len(warned) == is_within_epoch
 
 
 def test_one_device_tests_the_last_and_predicts_with_the_best(saved):
