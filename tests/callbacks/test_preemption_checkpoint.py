@@ -6,12 +6,14 @@ import sys
 import threading
 import warnings
 
+import fsspec
 import pytest
 import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins.environments import SLURMEnvironment
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch.utils.data import DataLoader
 
 from lightning_safety import FSDP2SafeStrategy, PreemptionCheckpoint
@@ -90,6 +92,22 @@ def test_another_runs_checkpoint_is_kept_and_ones_own_is_replaced(tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["last-v1.ckpt", "last.ckpt"]
     assert (tmp_path / "last.ckpt").read_text() == "another run's"
     assert torch.load(tmp_path / "last-v1.ckpt")["global_step"] == 8
+
+
+def stop_after_a_file(folder):
+    stock = ranks.trainer(max_steps=1)
+    stock.fit(Signalled())
+    stock.save_checkpoint(f"{folder}/last.ckpt")
+    with pytest.raises((SystemExit, SIGTERMException)):
+        train("safe_dp", folder, Signalled(0), f"{folder}/last.ckpt")
+    store, path = fsspec.url_to_fs(folder)
+    return {name.rpartition("/")[2]: store.isdir(name) for name in store.glob(f"{path}/last*")}
+
+
+@pytest.mark.slow
+def test_another_strategys_file_is_replaced_only_where_a_folder_can_take_its_place(tmp_path):
+    assert ranks.run(1, stop_after_a_file, str(tmp_path)) == [{"last.ckpt": True}]
+    assert ranks.run(1, stop_after_a_file, "memory://bucket/run") == [{"last.ckpt": False, "last-v1.ckpt": True}]
 
 
 def test_a_folder_that_could_not_take_the_checkpoint_is_named_before_the_first_step(tmp_path):

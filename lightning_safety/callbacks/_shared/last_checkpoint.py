@@ -21,7 +21,7 @@ from lightning_safety.checkpoint.finite import NonFiniteError
 from lightning_safety.checkpoint.storage.drafts import Draft, sweep
 from lightning_safety.checkpoint.storage.folder import canonical, follow
 from lightning_safety.checkpoint.storage.paths import AnyPath, changed_at, locate
-from lightning_safety.checkpoint.storage.trial import trial_draft
+from lightning_safety.checkpoint.storage.trial import can_replace_a_file, trial_draft
 from lightning_safety.compat.lightning.checkpoints import is_for_requeue, model_checkpoints
 from lightning_safety.compat.lightning.namespaces import matching
 from lightning_safety.compat.lightning.signals import has_last
@@ -123,8 +123,9 @@ def _own_names(trainer: Trainer, callback: ModelCheckpoint) -> list[AnyPath]:
             is_requeued = is_for_requeue(resumed) and resumed.parent == locate(trainer.default_root_dir)
             if is_requeued and not lasting_callbacks(trainer) and (stopped := _last_in_folder(callback)):
                 own.append(canonical(locate(stopped)))
-        if step_control(trainer):  # a mounted bucket cannot put our folder in the place of another strategy's file
-            return [path for path in own if not (isinstance(path, Path) and path.is_file())]
+        files = [path for path in own if path.is_file()] if step_control(trainer) else []  # another strategy's
+        if files and not can_replace_a_file(locate(callback.dirpath or "")):
+            return [path for path in own if path not in files]
     return own
 
 
