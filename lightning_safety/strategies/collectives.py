@@ -82,10 +82,12 @@ class Collectives:
                 f"self.all_gather stacks the ranks' tensors, so it counts {repeats} of their rows twice to give them "
                 "one length. For the metrics of one process, collect rows with torchmetrics.CatMetric."
             )
-        if own == max(lengths):
+        if min(lengths) == 0 < max(lengths):  # torch.tensor([]) has neither the shape of a row nor its dtype
+            shape, dtype = self.session.mesh.hosts.gather((tensor.shape[1:], tensor.dtype))[lengths.index(max(lengths))]
+            tensor = tensor if own else tensor.new_zeros(1, *shape, dtype=dtype)
+        if not tensor.ndim or len(tensor) == max(lengths):
             return tensor
-        last = tensor[-1:] if own else tensor.new_zeros(1, *tensor.shape[1:])
-        return torch.cat([tensor, *[last] * (max(lengths) - own)])
+        return torch.cat([tensor, *[tensor[-1:]] * (max(lengths) - len(tensor))])
 
     def count_metrics_once(self, module: LightningModule) -> None:
         if self._group_size == 1:

@@ -141,3 +141,17 @@ def validate_then_fit():
 
 def test_a_module_that_was_validated_trains_under_another_trainer():
     ranks.run(2, validate_then_fit)
+
+
+def gather_nothing_on_one_rank():
+    def collect(self):
+        self.seen = self.all_gather(torch.tensor([] if lines.rank() else [[1, 2, 3], [4, 5, 6]])).tolist()
+
+    module = lines.module(on_validation_epoch_end=collect)
+    lines.trainer(use_distributed_sampler=True).validate(module, DataLoader(lines.rows(3)), verbose=False)
+    return module.seen
+
+
+@pytest.mark.slow
+def test_a_rank_without_rows_gets_their_shape_and_dtype_from_another():
+    assert ranks.run(2, gather_nothing_on_one_rank) == [[[[1, 2, 3], [4, 5, 6]], [[0, 0, 0], [0, 0, 0]]]] * 2
