@@ -18,7 +18,7 @@ from functools import cache
 
 from torch.distributed import DistNetworkError
 
-from lightning_safety.compat.torch.distributed import collectives_begun
+from lightning_safety.compat.torch.distributed import collectives_begun, default_collectives_begun
 from lightning_safety.compat.torch.store import Connections, job_store
 from lightning_safety.diagnosis.ranks import name_ranks
 from lightning_safety.distributed.host_group import checkpoint_hosts
@@ -40,7 +40,7 @@ def rendezvous_of(mesh: Mesh, timeout: timedelta) -> "Rendezvous":
 
 class Rendezvous:
     def __init__(self, mesh: Mesh, timeout: timedelta) -> None:
-        self._hosts, self._timeout, self._is_met = mesh.hosts, timeout, False
+        self._mesh, self._hosts, self._timeout, self._is_met = mesh, mesh.hosts, timeout, False
         if self._hosts.group is None:
             return
         # A background save's thread may be ahead on any rank, which says nothing of where the script is.
@@ -79,6 +79,40 @@ class Rendezvous:
             yield
         finally:
             self._is_met = False
+
+    @contextmanager
+    def of_rank_zero(self, call: str, subject: str) -> Iterator[None]:
+        """Goes around work that rank 0 may do alone. A rank that makes the same call leaves once that work is done."""
+        if self._hosts.group is None:
+            yield
+            return
+        # Calls that only rank 0 has made must not be counted, so they are told apart by where the run is.
+        place = f"alone/{call}/{subject}/{default_collectives_begun()}/{sum(self._mesh.checks.values())}"
+        key, failure = f"{place}/{self._store.add(f'{place}/by/{self._hosts.rank}', 1)}", ""
+        try:
+            yield
+        except Exception as error:
+            failure = f"{call} failed on rank 0: {error}"
+            raise
+        finally:
+            if self._hosts.rank == 0:
+                self._store.set(key, failure)
+        if self._hosts.rank and (failure := self._wait_for_rank_zero(call, key)):
+            raise OSError(failure)
+
+    def _wait_for_rank_zero(self, call: str, key: str) -> str:
+        deadline = time.monotonic() + self._timeout.total_seconds()
+        with suppress(DistNetworkError):
+            while not self._has_lost_rank_zero():
+                has_gone_on = self._why_not_coming([0])  # asked first, since it may finish and go on in between
+                if self._store.check([key]):
+                    return self._store.get(key).decode()
+                if has_gone_on:
+                    break
+                if time.monotonic() > deadline:
+                    return f"Rank 0 did not finish {call} within the strategy's timeout."
+                time.sleep(_POST_SECONDS)
+        return ""
 
     def _meet(self, call: str) -> str:
         """The first verdict that any rank reaches holds for all, so none goes on while another gives up."""

@@ -37,7 +37,7 @@ from lightning_safety.strategies.checkpointing import Checkpoints, PathLike, wit
 from lightning_safety.strategies.collectives import Collectives, as_timedelta, choose_backend
 from lightning_safety.strategies.precision import ShardedPrecision
 from lightning_safety.strategies.steps import Steps
-from lightning_safety.strategies.stock.callbacks import StockCallbacks
+from lightning_safety.strategies.stock.callbacks import StockCallbacks, drop_outdated_averages
 from lightning_safety.strategies.sync.checks import SyncChecks
 from lightning_safety.strategies.sync.epochs import EvenEpochs
 from lightning_safety.strategies.sync.evaluation import EachRowOnce
@@ -318,6 +318,7 @@ class FSDP2SafeStrategy(LaunchingStrategy):
 
     @override
     def lightning_module_state_dict(self) -> dict[str, Any]:
+        drop_outdated_averages(self._module.trainer)  # they are about to take the place of this
         return with_ties_once(self._module)
 
     @override

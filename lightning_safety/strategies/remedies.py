@@ -21,7 +21,7 @@ OPTIMIZER = (
 )
 PENALTY = (
     "The loss has a term that was computed from sharded weights outside the step, as in a hook. Compute it in "
-    "training_step."
+    "training_step, and if tensor parallelism is combined with reshard_after_forward=False, before the forward."
 )
 
 

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
+from torch.utils.data import IterableDataset
 
 from lightning_safety.checkpoint.randomness import random_state, set_random_state
 from lightning_safety.compat.lightning.loop.fit import FitLoop
@@ -199,6 +200,15 @@ class ResumeState:
             position = replace(position, loader_states=None)
         if (position.data_ranks, position.batch_size) in ((self._data_ranks, self._batch_size), (0, 0)):
             return position
+        is_within_epoch = position.batches and not position.out_of_batches
+        has_stream = any(isinstance(getattr(each, "dataset", None), IterableDataset) for each in self._loop.loaders)
+        if is_within_epoch and has_stream and position.data_ranks != self._data_ranks:
+            rank_zero_warn(
+                f"The checkpoint was saved within an epoch by {position.data_ranks} data-parallel ranks, and this run "
+                f"has {self._data_ranks}. It skips as many samples of the stream as were done. If each rank read its "
+                "own files or shards, these are other samples, so this epoch repeats some and leaves some out. To "
+                "avoid that, resume with as many ranks, or from a checkpoint at an epoch's end."
+            )
         done = position.batches * position.data_ranks * position.batch_size
         batches, repeated = divmod(done, self._data_ranks * self._batch_size)
         if repeated and not position.out_of_batches:

@@ -27,6 +27,16 @@ def drop_replaced_scheduler(averaging: Any, trainer: Trainer) -> None:
         averaging._clear_schedulers(trainer)
 
 
+def average_of(averaging: Any) -> nn.Module | None:
+    """The copy of the module in which ``WeightAveraging`` keeps its average."""
+    return getattr(averaging._average_model, "module", None)
+
+
+def drop_average(averaging: Any) -> None:
+    """Leave ``WeightAveraging`` as it is where there has been no ``fit``."""
+    averaging._average_model = None
+
+
 def throughputs(monitor: Any) -> Iterable[Throughput]:
     """Those that ``ThroughputMonitor.setup`` has made."""
     return monitor._throughputs.values()
