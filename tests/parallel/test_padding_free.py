@@ -241,6 +241,15 @@ def use_the_padding():
         parity.assert_parity(FREE, rows=models.rows(kind="left") + rows[:2], step=own_loss)
 
 
+def divide_by_the_padding():
+    def step(model, batch):
+        hidden = model(**batch, output_hidden_states=True).hidden_states[-1]
+        return ((hidden / hidden.norm(dim=-1, keepdim=True))[..., 0] * batch["attention_mask"]).mean()
+
+    with pytest.raises(ValueError, match="do not divide by them"):
+        parity.assert_parity(FREE | {"verify": False}, step=step)
+
+
 def mix_tokens_otherwise():
     def smoothed():
         model = models.model()
@@ -259,6 +268,6 @@ def mix_tokens_otherwise():
             parity.assert_parity(FREE, build=build)
 
 
-@pytest.mark.parametrize("case", [look_at_outputs, use_the_padding, mix_tokens_otherwise])
+@pytest.mark.parametrize("case", [look_at_outputs, use_the_padding, divide_by_the_padding, mix_tokens_otherwise])
 def test_what_the_caller_sees_and_what_is_refused(case):
     ranks.run(1, case)

@@ -57,8 +57,8 @@ class PaddingReads:
         if hosts.any([bool(self.found)])[0]:
             raise ValueError(
                 "The loss uses the model's outputs at the padding, which padding_free=True sets to zero, so the update "
-                "would be wrong. Leave those positions out of the loss; with left padding, the last of them predicts a "
-                "row's first token. Or train without padding_free."
+                "would be wrong. Leave those positions out of the loss, and do not divide by them; with left padding, "
+                "the last of them predicts a row's first token. Or train without padding_free."
             )
 
 
@@ -72,10 +72,11 @@ class _Restore(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        # Not "!= 0", which would hold for the NaN that an overflow of fp16 spreads.
-        stray = gradient.flatten(0, 1).index_select(0, ctx.padding.padded).abs_().sum(1)
-        ctx.reads.found = (stray > 0).any() | ctx.reads.found
-        return ctx.padding.drop(gradient), None, None
+        real = ctx.padding.drop(gradient)
+        stray = gradient.flatten(0, 1).index_select(0, ctx.padding.padded).abs_().sum()
+        # NaN at the padding alone comes from dividing by its zeros. An overflow of fp16 spreads it everywhere.
+        ctx.reads.found = (stray > 0) | (stray.isnan() & real.sum().isfinite()) | ctx.reads.found
+        return real, None, None
 
 
 @dataclass(frozen=True, eq=False)
