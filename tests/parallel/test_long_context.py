@@ -1,8 +1,9 @@
 """The longest rows: block inputs on the host, the MLP in tiles, and a split sequence that is never whole."""
 
+import inspect
 import os
 import weakref
-from functools import partial
+from functools import partial, wraps
 from importlib.util import find_spec
 
 import pytest
@@ -12,6 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import default_collate
 
+from lightning_safety.parallel.options import Options
+from lightning_safety.parallel.plan.module import make_plan
 from lightning_safety.parallel.transforms.long_context import offload, tiles
 from tests.parallel.test_compile import COMPILE, record_graphs
 from tests.support import models, parity, ranks
@@ -159,6 +162,72 @@ def check_readers():
 def test_hooks_and_callers_still_get_whole_tensors():
     first, second = ranks.run(2, check_readers)
     assert ((2, 13, 32) in first, second) == (True, set())
+
+
+def patch(module, change):
+    """As a careful user does it, so that the new forward bears the name and the module of the old."""
+    inner = module.forward
+    module.forward = wraps(inner)(lambda hidden: change(inner(hidden)))
+
+
+def centred(hidden):
+    return hidden - hidden.mean(1, keepdim=True)
+
+
+class Centre(torch.nn.Module):
+    def forward(self, hidden):
+        return centred(hidden)
+
+
+def with_own_code_in_the_mlps():
+    model = models.model(num_hidden_layers=2)
+    first, second = (layer.mlp for layer in model.model.layers)
+    first.act_fn = Centre()
+    patch(second, centred)
+    return model
+
+
+def with_a_function_on_the_embeddings():
+    model = models.model()
+    patch(model.model.embed_tokens, Unchanged.apply)
+    return model
+
+
+class Unchanged(torch.autograd.Function):
+    forward = staticmethod(lambda _, hidden: hidden.clone())
+    backward = staticmethod(lambda _, gradient: gradient)
+
+
+def check_own_code():
+    rows = models.rows(4, 21, "full")
+    parity.assert_parity(OFFLOAD, build=with_own_code_in_the_mlps, rows=rows)
+    parity.assert_parity(CP | FUSED | {"verify": False}, build=with_a_function_on_the_embeddings, rows=rows)
+
+
+@pytest.mark.slow
+def test_the_users_own_code_gets_neither_tiles_nor_deferred_tensors():
+    ranks.run(2, check_own_code)
+
+
+def tiled(model):
+    return [block.tiled for stack in make_plan(model, Options(**OFFLOAD)).stacks for block in stack.blocks]
+
+
+def test_an_mlp_that_may_mix_tokens_is_not_tiled():
+    assert tiled(with_own_code_in_the_mlps()) == [(), ()]
+    assert tiled(with_lora()) == [("mlp",), ("mlp",)]
+    model = models.model(num_hidden_layers=2)
+    model.model.layers[0].mlp.act_fn = torch.nn.BatchNorm1d(21)
+    assert tiled(model) == [(), ("mlp",)]
+
+
+@pytest.mark.skipif("alora_invocation_tokens" not in inspect.signature(LoraConfig).parameters, reason="needs peft 0.18")
+def test_an_activated_lora_keeps_whole_rows():
+    model = with_lora(alora_invocation_tokens=[5], task_type="CAUSAL_LM")
+    assert tiled(model) == [(), ()]
+    for options in filter(None, (CP, SP, UNPADDED)):
+        with pytest.raises(ValueError, match="has an activated LoRA"):
+            make_plan(model, Options(**options))
 
 
 def weights_with_dropout(options):

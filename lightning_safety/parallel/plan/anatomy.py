@@ -4,12 +4,15 @@ import dis
 import inspect
 import re
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, partial
+from typing import Any
 
 from torch import nn
 
 from lightning_safety.compat.transformers.attention import uses_attention_interface
 from lightning_safety.parallel.plan import traits
+
+_ACROSS_POSITIONS = (nn.Conv2d, nn.Conv3d, nn.BatchNorm1d, nn.BatchNorm2d, nn.SyncBatchNorm, nn.GroupNorm)
 
 
 def names_in_forward(module: nn.Module) -> tuple[str, ...]:
@@ -60,10 +63,31 @@ def is_dense_mlp(module: nn.Module) -> bool:
         return False
     parts = dict(module.named_modules())
     routes = any(traits.ROUTER.search(path) or traits.EXPERT_LIST in path for path in parts)
-    counts = any(mentions(part, traits.COUNTS_TOKENS) for part in parts.values())
-    return len(inspect.signature(module.forward).parameters) == 1 and not (
-        routes or counts or needs_whole_sequence(module)
+    may_mix = any(
+        mentions(part, traits.COUNTS_TOKENS) or isinstance(part, _ACROSS_POSITIONS) or has_users_forward(part)
+        for part in parts.values()
     )
+    return len(inspect.signature(module.forward).parameters) == 1 and not (
+        routes or may_mix or needs_whole_sequence(module) or has_activated_lora(module)
+    )
+
+
+def has_users_forward(module: nn.Module) -> bool:
+    """Whether its forward, or a wrapper around that, is not a library's. ``wraps`` copies a name, but no globals."""
+    layer: Any = module.forward
+    while layer is not None:
+        function = layer.func if isinstance(layer, partial) else layer
+        home = getattr(function, "__globals__", {}).get("__name__", type(function).__module__)
+        if home.partition(".")[0] not in traits.LAYER_LIBRARIES:
+            return True
+        layer = getattr(layer, "__wrapped__", None)
+    return False
+
+
+def has_activated_lora(module: nn.Module) -> bool:
+    """Such an adapter counts tokens from the end of its input, which must therefore be the caller's whole rows."""
+    variants = (variant for part in module.modules() for variant in vars(part).get("lora_variant", {}).values())
+    return any(type(variant).__name__.startswith(traits.ACTIVATED_LORA) for variant in variants)
 
 
 def _relates_tokens(module: nn.Module) -> bool:

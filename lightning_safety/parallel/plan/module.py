@@ -10,13 +10,15 @@ from torch import nn
 from lightning_safety.compat.transformers.models import find_models
 from lightning_safety.compat.transformers.weights import float32_names
 from lightning_safety.parallel.options import Options
-from lightning_safety.parallel.plan.anatomy import is_attention
+from lightning_safety.parallel.plan.anatomy import has_activated_lora, is_attention
 from lightning_safety.parallel.plan.block import BlockPlan, plan_block
 from lightning_safety.parallel.plan.float8 import check_float8_layers, plan_float8, spared_weights
 from lightning_safety.parallel.plan.masks import text_stacks, why_mask_is_needed
 from lightning_safety.parallel.plan.structure import Stack, find_stacks, shared_parameters
 from lightning_safety.parallel.plan.tensor_parallel.resolve import check_divisible, check_overrides, resolve_styles
 from lightning_safety.parallel.plan.tensor_parallel.styles import Styles
+
+_ACTIVATED_LORA = "has an activated LoRA (alora_invocation_tokens), which counts tokens from the end of each row"
 
 
 @dataclass(frozen=True)
@@ -139,6 +141,8 @@ def _unpadded_stacks(module: nn.Module, stacks: list[Stack]) -> list[Stack]:
             problem = "wrap names other blocks than its layers"
         elif not problem and own[0].drops_layers:
             problem = "it skips layers at random (layerdrop)"
+        elif not problem and has_activated_lora(model):
+            problem = f"it {_ACTIVATED_LORA}"
         if problem is None:
             found += own
             continue
@@ -176,6 +180,8 @@ def _check_splittable(stack: Stack, stacks: list[Stack], options: Options) -> No
         problem = "has more than one stack of layers, as encoder-decoder and vision-language models do"
     elif stack.drops_layers:
         problem = "skips layers at random (layerdrop)"
+    elif has_activated_lora(stack.owner):
+        problem = _ACTIVATED_LORA
     else:
         return
     raise ValueError(f"{option} cannot split the sequence: {stack.title} {problem}. Train it without {option}.")

@@ -6,6 +6,10 @@ A new family that trains wrongly, or that ``verify`` refuses, most likely needs 
 import re
 
 MODEL_LIBRARIES = ("transformers", "liger_kernel")  # how module names begin; remote code is in transformers_modules
+LAYER_LIBRARIES = {  # all whose layers a model may be made of; any other code is the user's
+    *("transformers", "transformers_modules", "liger_kernel", "torch", "torchao", "bitsandbytes"),
+    *("peft", "accelerate", "nemo", "nemo_automodel", "lightning", "pytorch_lightning", "lightning_safety"),
+}
 
 # Names of classes
 
@@ -15,6 +19,7 @@ MASKLESS_MIXERS = re.compile(r"(Mixer|Compressor|LightningAttention)$")  # no ma
 MLP = re.compile(r"(MLP|FFN)$")  # Llama; DistilBERT
 FINAL_NORMS = ("RMSNorm", "LayerNorm")  # Llama; GPT-2
 PREFIX_ENCODER = "PrefixEncoder"  # PEFT's prefix tuning
+ACTIVATED_LORA = "ALora"  # how the names begin of PEFT's variants that adapt only the last tokens of a row
 
 # Names of a block's submodules
 

@@ -1,6 +1,5 @@
 """The user's hooks in blocks that are split, where they see one rank's part of a tensor."""
 
-import inspect
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -12,7 +11,6 @@ from torch import Tensor, nn
 from lightning_safety.compat.torch.autograd import backward_hooks, forward_hooks, global_hooks
 from lightning_safety.distributed.mesh import Mesh
 from lightning_safety.parallel.options import Options
-from lightning_safety.parallel.plan import traits
 from lightning_safety.parallel.plan.module import StackPlan
 
 _LIBRARIES = {"lightning_safety", "lightning", "pytorch_lightning", "torch", "transformers", "peft", "accelerate"}
@@ -64,11 +62,6 @@ class SplitViews:
 
 def has_users_hook(module: nn.Module) -> bool:
     return bool(global_hooks()) or any(map(_is_the_users, forward_hooks(module) + backward_hooks(module)))
-
-
-def has_users_forward(module: nn.Module) -> bool:
-    forward = inspect.unwrap(module.forward)
-    return _is_the_users(forward) and not str(getattr(forward, "__module__", "")).startswith(traits.MODEL_LIBRARIES)
 
 
 def _split_modules(plans: StackPlan) -> Iterator[tuple[str, nn.Module, bool]]:

@@ -15,8 +15,9 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from lightning_safety.parallel.deferred import Lookup, built, defer, recipe_of
+from lightning_safety.parallel.plan.anatomy import has_users_forward
 from lightning_safety.parallel.plan.structure import Stack
-from lightning_safety.parallel.runtime.module_hooks import has_users_forward, has_users_hook
+from lightning_safety.parallel.runtime.module_hooks import has_users_hook
 from lightning_safety.parallel.runtime.state import ForwardState
 from lightning_safety.parallel.wrapping import Arguments, Forward, Signature, around
 
