@@ -198,8 +198,21 @@ class Unchanged(torch.autograd.Function):
     backward = staticmethod(lambda _, gradient: gradient)
 
 
+def with_a_hook_in_an_mlp():
+    model = models.model()
+    model.model.layers[0].mlp.up_proj.register_forward_hook(lambda *call: centred(call[2]))
+    return model
+
+
+def loss_while_watching(model, batch):
+    """The hook is gone by the time that the block is recomputed."""
+    with model.model.layers[-1].mlp.up_proj.register_forward_hook(lambda *_: None):
+        return parity.model_loss(model, batch)
+
+
 def check_own_code():
     rows = models.rows(4, 21, "full")
+    parity.assert_parity(OFFLOAD, build=with_a_hook_in_an_mlp, step=loss_while_watching, rows=rows)
     parity.assert_parity(OFFLOAD, build=with_own_code_in_the_mlps, rows=rows)
     parity.assert_parity(CP | FUSED | {"verify": False}, build=with_a_function_on_the_embeddings, rows=rows)
 

@@ -61,7 +61,7 @@ class SplitViews:
 
 
 def has_users_hook(module: nn.Module) -> bool:
-    return bool(global_hooks()) or any(map(_is_the_users, forward_hooks(module) + backward_hooks(module)))
+    return any(map(_is_the_users, global_hooks() + forward_hooks(module) + backward_hooks(module)))
 
 
 def _split_modules(plans: StackPlan) -> Iterator[tuple[str, nn.Module, bool]]:

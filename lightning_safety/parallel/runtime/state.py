@@ -35,13 +35,15 @@ class ForwardState:
     defers: bool = False  # nobody looks at the two ends of the split sequence, so they need not be whole
     cuts: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)  # this forward's positions, and their chunks
     seeds: Random = field(default_factory=Random)  # for the dropout of the block that is running
+    tiles: bool = True  # the block that is running may run its MLP in tiles
     last_offloaded: Callable[[], Any] = lambda: None  # a weak reference to the latest block input on the host
 
     @contextmanager
-    def at_length(self, length: int | None) -> Iterator[None]:
-        """For recomputation, which splits the sequence as forward did."""
-        before, self.length = self.length, length
+    def as_in_forward(self, length: int | None, tiles: bool) -> Iterator[None]:
+        """For recomputation, which divides the tokens as forward did."""
+        before = self.length, self.tiles
+        self.length, self.tiles = length, tiles
         try:
             yield
         finally:
-            self.length = before
+            self.length, self.tiles = before

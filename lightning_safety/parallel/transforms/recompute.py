@@ -50,10 +50,10 @@ def recompute(block: nn.Module, stack: Stack, state: ForwardState, options: Opti
         args, kwargs = signature.map(without_cache, args, kwargs)
         # Even if the hidden states came by keyword, checkpoint() has to save them, and their device's random state.
         keyword = next((name for name in signature.names[:1] if name in kwargs and not args), None)
-        inputs, length = args if keyword is None else (kwargs.pop(keyword),), state.length
+        inputs, length, tiles = args if keyword is None else (kwargs.pop(keyword),), state.length, state.tiles
 
         def run(*inputs: Any) -> Any:
-            with state.at_length(length):
+            with state.as_in_forward(length, tiles):
                 return inner(*inputs, **kwargs) if keyword is None else inner(**{keyword: inputs[0]}, **kwargs)
 
         return checkpoint(run, *inputs, use_reentrant=False, context_fn=contexts)

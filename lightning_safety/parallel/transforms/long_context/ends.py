@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from lightning_safety.compat.torch.autograd import global_hooks
 from lightning_safety.parallel.deferred import Lookup, built, defer, recipe_of
 from lightning_safety.parallel.plan.anatomy import has_users_forward
 from lightning_safety.parallel.plan.structure import Stack
@@ -36,7 +37,7 @@ def defer_ends(stack: Stack, state: ForwardState, fused_loss: bool) -> None:
         if (asked is not None and asked is not False) or stack.base.config.output_hidden_states:
             return True
         hooked = (has_users_hook(module) for module in on_the_way if module is not stack.model)
-        return any(hooked) or any(map(has_users_forward, on_the_way))
+        return bool(global_hooks()) or any(hooked) or any(map(has_users_forward, on_the_way))
 
     with suppress(NotImplementedError):
         _defer_lookups(stack.base.get_input_embeddings(), state)

@@ -28,15 +28,21 @@ TILES = 8
 def tile_mlps(plan: BlockPlan, state: ForwardState, split: SequenceSplit) -> None:
     for path in plan.tiled:
         scatters = Branch.REDUCE_SCATTER in plan.branches.get(path, Branch.LOCAL)
-        _tile(mlp := plan.block.get_submodule(path), state, split.tensor.size if scatters else 1)
-        plan.block.register_forward_pre_hook(partial(_warn_of_hooks, mlp))  # outside what is compiled
+        _tile(plan.block.get_submodule(path), state, split.tensor.size if scatters else 1)
+    if plan.tiled:
+        plan.block.register_forward_pre_hook(partial(_look_for_hooks, plan, state))  # outside what is compiled
 
 
-def _warn_of_hooks(mlp: nn.Module, *_: Any) -> None:
-    if any(has_users_hook(part) for part in mlp.modules() if part is not mlp):
+def _look_for_hooks(plan: BlockPlan, state: ForwardState, *_: Any) -> None:
+    """A hook may relate tokens to each other. But one rank alone may have it, and collectives need the same tiles."""
+    mlps = list(map(plan.block.get_submodule, plan.tiled))
+    is_hooked = any(has_users_hook(part) for mlp in mlps for part in mlp.modules() if part is not mlp)
+    state.tiles = plan.tensor_parallel or not is_hooked
+    if is_hooked:
+        outcome = "that sees a part of the tokens at a time" if state.tiles else "the MLP runs whole, in more memory"
         rank_zero_warn(
-            f"activation_checkpointing='offload' runs {type(mlp).__name__} in {TILES} tiles, so a hook inside it sees "
-            "a part of the tokens at a time. Hook the MLP itself, or use activation_checkpointing=True."
+            f"activation_checkpointing='offload' runs {type(mlps[0]).__name__} in {TILES} tiles, but there is a hook "
+            f"inside, so {outcome}. Hook the MLP itself, or use activation_checkpointing=True."
         )
 
 
@@ -51,7 +57,7 @@ def _tile(mlp: nn.Module, state: ForwardState, scattered: int) -> None:
     def forward(inner: Forward, *args: Any, **kwargs: Any) -> Any:
         (hidden,) = (*args, *kwargs.values())
         shares = 1 if state.length is None else scattered
-        if state.keeps_cache or hidden.ndim < 2 or hidden.shape[-2] <= shares:
+        if state.keeps_cache or not state.tiles or hidden.ndim < 2 or hidden.shape[-2] <= shares:
             return inner(hidden)
         # The backward of a whole graph recomputes each value where it is first needed, and so goes tile by tile too.
         is_in_graph = state.whole_graphs and torch.compiler.is_compiling()
@@ -77,7 +83,7 @@ def _checkpoint(inner: Forward, mlp: nn.Module, state: ForwardState, tile: Tenso
     def run(tile: Tensor) -> Tensor:
         state.seeds.setstate(seeds)
         gone = {(part, name): weight for (part, name), weight in local_weights.items() if name not in vars(part)}
-        with state.at_length(length), standing_in(gone):
+        with state.as_in_forward(length, tiles=True), standing_in(gone):
             return inner(tile)
 
     return checkpoint(run, tile, use_reentrant=False)
