@@ -42,7 +42,7 @@ class Result:
     output: str = ""
 
     def __str__(self) -> str:
-        return f"{self.check.name:12}{self.verdict:10}{self.seconds:4.0f} s  {self.remark[:100]}".rstrip()
+        return f"{self.check.name:14}{self.verdict:10}{self.seconds:4.0f} s  {self.remark[:100]}".rstrip()
 
 
 def pytest(*tests: str) -> list[str]:

@@ -237,9 +237,8 @@ def test_an_mlp_that_may_mix_tokens_is_not_tiled():
 @pytest.mark.skipif("alora_invocation_tokens" not in inspect.signature(LoraConfig).parameters, reason="needs peft 0.18")
 def test_an_activated_lora_keeps_whole_rows():
     model = with_lora(alora_invocation_tokens=[5], task_type="CAUSAL_LM")
-    assert tiled(model) == [(), ()]
-    for options in filter(None, (CP, SP, UNPADDED)):
-        with pytest.raises(ValueError, match="has an activated LoRA"):
+    for options in filter(None, (CP, SP, UNPADDED, OFFLOAD)):
+        with pytest.raises(ValueError, match="an activated LoRA"):
             make_plan(model, Options(**options))
 
 

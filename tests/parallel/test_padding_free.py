@@ -126,6 +126,17 @@ def lone_documents(model, batch):
     return model(**batch).loss
 
 
+def half_padding():
+    """A rank's chunk of the 28 real tokens is as long as a padded row."""
+    rows = models.rows(3, kind="full")
+    return [row | {"attention_mask": (torch.arange(14) < n).long()} for row, n in zip(rows, (14, 6, 8), strict=True)]
+
+
+def mix_hidden_states(model, batch):
+    states = model(batch["input_ids"], batch["attention_mask"], output_hidden_states=True).hidden_states
+    return (sum(states).cos() * batch["attention_mask"][..., None]).mean()
+
+
 CASES = {
     "right": ({}, {}),
     "left, own loss": (RECOMPUTE, {"rows": models.rows(8, kind="left"), "step": own_loss}),
@@ -141,6 +152,7 @@ CASES = {
         {"fused_loss": True},
         {"build": partial(models.model, "opt"), "rows": models.rows(8, kind="left")},
     ),
+    "hidden states": (CP, {"rows": half_padding(), "step": mix_hidden_states, "micro_batch": 3}),
     "packed too": ({}, {"rows": packed_and_padded(), "step": lone_documents}),
 }
 MORE_CASES = {

@@ -59,6 +59,11 @@ class Original(NamedTuple):
 def make_plan(module: nn.Module, options: Options, original: Original | None = None) -> Plan:
     given, dtype = original or (None, options.compute_dtype)
     stacks = find_stacks(module, options.wrap)
+    if options.activation_checkpointing and has_activated_lora(module):
+        raise ValueError(
+            "activation_checkpointing cannot recompute an activated LoRA (alora_invocation_tokens), whose offsets PEFT "
+            "keeps only for a model's own checkpointing. Call model.gradient_checkpointing_enable() instead."
+        )
     shared, float32 = shared_parameters(module, stacks), _float32_weights(module, dtype)
     plans = _plan_stacks(stacks, shared, float32, options, given)
     if options.padding_free:

@@ -165,7 +165,8 @@ def _join_other_outputs(output: Any, rows: int, length: int, split: SequenceSpli
             return value
         flat = value.ndim == 2  # routers see the rows one after another
         tokens = value.shape[0] // rows if flat else value.shape[1]
-        if tokens == length or tokens not in (chunk, chunk // split.tensor.size):
+        is_padded_batch = not flat and len(value) != rows  # as before and after blocks that drop their padding
+        if is_padded_batch or tokens == length or tokens not in (chunk, chunk // split.tensor.size):
             return value
         part = value.unflatten(0, (rows, tokens)) if flat else value
         whole = (SequenceSplit(split.context, ALONE) if tokens == chunk else split).all_gather(part, length)
