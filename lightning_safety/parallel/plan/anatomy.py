@@ -68,7 +68,7 @@ def is_dense_mlp(module: nn.Module) -> bool:
         for part in parts.values()
     )
     return len(inspect.signature(module.forward).parameters) == 1 and not (
-        routes or may_mix or needs_whole_sequence(module) or has_activated_lora(module)
+        routes or may_mix or needs_whole_sequence(module)
     )
 
 
