@@ -123,7 +123,8 @@ def _conforms(value: object, kind: type | GenericAlias | object) -> bool:
 
 def _add_trail(record: Record, trail: str) -> None:
     # The trail is the more recent of the two, unless the rank has sat still since, and then it is the coarser.
-    if (position := re.match(r"step (\d{1,18}) in (.+)", trail)) and record.idle < record.interval:
+    position = re.match(r"step (\d{1,18}) in (.+)", trail)
+    if position and (record.idle < record.interval or int(position[1]) > record.step):
         record.step, record.phase = int(position[1]), position[2].strip()
     if fatal := re.search(r"Fatal Python error: (.+)", trail):
         record.fatal_signal = fatal[1]

@@ -119,11 +119,11 @@ def resume_and_check(published, save_last, background):
 @pytest.mark.parametrize(
     ("save_last", "background", "step", "place"),
     [
-        pytest.param(True, False, 2, "disk", id="copy-foreground"),
+        pytest.param(True, False, 2, "disk", id="copy-foreground", marks=pytest.mark.slow),
         pytest.param(True, True, 2, "disk", id="copy-background"),
         pytest.param("link", False, 2, "disk", id="link-foreground"),
-        pytest.param("link", True, 2, "disk", id="link-background"),
-        pytest.param("link", True, 1, "disk", id="first-save"),
+        pytest.param("link", True, 2, "disk", id="link-background", marks=pytest.mark.slow),
+        pytest.param("link", True, 1, "disk", id="first-save", marks=pytest.mark.slow),
         pytest.param(True, False, 2, "mounted", id="mounted-copy", marks=pytest.mark.slow),
         pytest.param("link", True, 2, "mounted", id="mounted-link", marks=pytest.mark.slow),
         pytest.param("link", False, 1, "mounted", id="mounted-first-save", marks=pytest.mark.slow),

@@ -155,3 +155,11 @@ def test_a_record_with_only_some_keys_or_with_later_ones_opens(run):
     )
     (finding,) = diagnose([run], pytest.fail)
     assert finding.evidence == "[rank0]: KeyError: 1\nrank 0 was at step 12, in backward\nat train.py:3 in main"
+
+
+def test_a_trail_that_has_got_further_counts_even_after_a_long_start_up(tmp_path):
+    record = Record(0, 1, "host", 1, 0.0)
+    record.phase, record.idle, record.interval = "start-up", 30.0, 1.0
+    record.write(tmp_path)
+    (tmp_path / "rank0.trail").write_text("step 2 in the training step")
+    assert [(found.step, found.phase) for found in read_run(tmp_path)] == [(2, "the training step")]

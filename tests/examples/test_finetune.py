@@ -43,6 +43,7 @@ def assert_trained_and_exported(output, folder):
 
 
 @pytest.mark.skipif(ranks.ON_GPU, reason="Lightning's launcher gives each rank a GPU of its own")
+@pytest.mark.slow
 def test_the_example_starts_its_own_ranks_and_lowers_the_perplexity(tmp_path):
     layout = ["--devices=2", "--tp-size=2", "--sequence-parallel", "--enable-grad-ckpt", "--liger"]
     output = run_script(small_model_flags(tmp_path / "model") + layout, tmp_path, CUDA_VISIBLE_DEVICES="")

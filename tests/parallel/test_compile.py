@@ -53,6 +53,7 @@ def check_inductor():
     parity.assert_parity(COMPILE | RECOMPUTE | {"fused_loss": True}, rows=models.rows(4, 13, "full"))
 
 
+@pytest.mark.slow
 def test_the_real_compiler_with_the_fused_loss():
     ranks.run(1, check_inductor)
 
@@ -80,6 +81,7 @@ def graphs_by_length(lengths):
     return counts
 
 
+@pytest.mark.slow
 def test_new_lengths_stop_compiling():
     for counts in ranks.run(2, graphs_by_length, [12, 17, 20, *range(21, 34)]):
         assert counts[0] == 1
@@ -120,6 +122,7 @@ def check_graph_break():
         check(TP | RECOMPUTE, with_graph_break)
 
 
+@pytest.mark.slow
 def test_a_graph_break_is_reported_and_stays_exact():
     ranks.run(2, check_graph_break)
 

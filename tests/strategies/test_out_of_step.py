@@ -80,5 +80,6 @@ def stall(options):
 
 
 @pytest.mark.skipif(ranks.ON_GPU, reason="NCCL's watchdog ends the process instead of raising")
+@pytest.mark.slow
 def test_the_timeout_reaches_the_meshs_groups():
     assert "Timed out waiting 6000ms" in errors(stall, TP)[0]

@@ -81,10 +81,11 @@ def route_last(choose: Callable[[Trainer, dict[str, str]], str | None]) -> None:
 def route_single_file_saves(around: Callable[[Callable[[Any], None], Any], None]) -> None:
     """``around`` gets a function that writes the file to any path, and the path that was asked for."""
 
-    def save(stock: Any, plugin: Any, checkpoint: Checkpoint, path: Any, *args: Any, **kwargs: Any) -> None:
+    def save_checkpoint(stock: Any, plugin: Any, checkpoint: Checkpoint, path: Any, *args: Any, **kwargs: Any) -> None:
+        """By this name, the watchdog knows a thread that is saving."""
         around(lambda target: stock(plugin, checkpoint, target, *args, **kwargs), path)
 
-    in_both(TorchCheckpointIO, lambda kind: _wrap(kind, "save_checkpoint", save))
+    in_both(TorchCheckpointIO, lambda kind: _wrap(kind, "save_checkpoint", save_checkpoint))
 
 
 @contextmanager

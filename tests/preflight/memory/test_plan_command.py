@@ -37,6 +37,7 @@ def test_a_job_that_fits_is_accepted_with_its_breakdown_and_assumptions(plan):
     assert f"overflow limit: {2**31 // (8 * 4096 * 64):,} rows" in output
 
 
+@pytest.mark.slow
 def test_a_job_that_does_not_fit_gets_advice_that_holds(plan):
     status, output, _ = plan("--micro-batch-size=32", "--json")
     answer = json.loads(output)
@@ -60,6 +61,7 @@ def test_state_that_no_gpu_can_hold_is_sent_to_the_host(plan):
     assert "\n  --cpu-offload (needs" in output
 
 
+@pytest.mark.slow
 def test_a_row_too_long_for_recomputation_alone_is_offered_offloading(plan):
     job = ["--devices=1", "--tp-size=1", "--micro-batch-size=1", "--seq-length=400000", "--padding-free"]
     status, output, _ = plan(*job, "--fused-loss", "--enable-grad-ckpt", "--json")
