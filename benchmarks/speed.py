@@ -120,7 +120,9 @@ def main() -> None:
     has_liger = ON_GPU and find_spec("liger_kernel")
     work = workloads("tiny" if arguments.tiny else "gpu" if ON_GPU else "cpu")[arguments.workload]
     work = replace(work, length=arguments.length or work.length)
-    suited = (name for name, contender in CONTENDERS.items() if work.kind != "full" or not contender.flattens)
+    suited = [name for name, contender in CONTENDERS.items() if work.kind != "full" or not contender.flattens]
+    if ON_GPU and arguments.workload == "long":  # its whole logits fit no GPU
+        suited = ["liger", "ours-fused", "ours"]
     names = arguments.names or [name for name in suited if has_liger or "liger" not in name]
     if unknown := [name for name in names if name not in CONTENDERS]:
         parser.error(f"{unknown[0]} is not one of {', '.join(CONTENDERS)}")

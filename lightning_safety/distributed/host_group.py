@@ -63,16 +63,18 @@ class HostGroup:
             cause, explained = error, explain(error)
             failure = _portable_type(explained), str(explained)
         if self.any([failure is not None])[0]:
-            failures = {rank: failure for rank, failure in enumerate(self.gather(failure)) if failure}
-            kind, message = failures[min(failures)]
-            where = "" if len(failures) == self.size else f" (on {name_ranks(list(failures))})"
-            raise kind(message + where) from cause
+            _raise_first(self.gather(failure), cause)
 
     def each(self, work: Callable[[], T]) -> list[T]:
         """Every rank's result of ``work``, by rank. The ranks fail together."""
-        with self.fail_together():
+        cause = result = failure = None
+        try:
             result = work()
-        return self.gather(result)
+        except Exception as error:
+            cause, failure = error, (_portable_type(error), str(error))
+        results, failures = zip(*self.gather((result, failure)), strict=True)
+        _raise_first(failures, cause)
+        return list(results)
 
     def first(self, work: Callable[[], T]) -> T:
         """As ``each``, for what rank 0 does alone."""
@@ -91,6 +93,13 @@ def checkpoint_hosts(name: str, timeout: timedelta | None = None) -> HostGroup:
 @cache
 def _checkpoint_hosts(_name: str, timeout: timedelta | None, _world: object) -> HostGroup:
     return HostGroup(timeout, even_alone=True)
+
+
+def _raise_first(everyone: Sequence[tuple[type[Exception], str] | None], cause: Exception | None) -> None:
+    if failures := {rank: failure for rank, failure in enumerate(everyone) if failure}:
+        kind, message = failures[min(failures)]
+        where = "" if len(failures) == len(everyone) else f" (on {name_ranks(list(failures))})"
+        raise kind(message + where) from cause
 
 
 def _portable_type(error: Exception) -> type[Exception]:
