@@ -273,7 +273,10 @@ def mix_tokens_otherwise():
         (partial(models.model, "mamba"), "MambaMixer carries state"),
         (partial(models.model, "doge"), "DogeAttention does not leave the mask"),
         (partial(models.model, "llama4_text", **unchunked), "Llama4TextAttention counts tokens"),
-        (partial(models.model, "falcon"), "FalconForCausalLM makes a mask for them that is no plain rule"),
+        (
+            partial(models.model, "falcon"),
+            r"Falcon\w+ (makes a mask for them that is no plain|does not leave the mask)",
+        ),
         (smoothed, "is not exact with padding_free=True"),
     ]:
         with pytest.raises(ValueError, match=f"{cause}.* without padding_free"):
