@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 
-Point = tuple[Any, str]
+from lightning_safety.compat.lightning.loop.decisions import Point
+
 REPEATS_ROWS = "Using `DistributedSampler` with the dataloaders"  # how Lightning's warning begins
 
 
@@ -36,16 +37,8 @@ class Fetcher:
 
 def step_fetches(trainer: Trainer) -> bool:
     """Whether the running loop's step takes ``dataloader_iter``, in which case callbacks do not see its batches."""
-    stage = (
-        "training"
-        if trainer.training
-        else "test"
-        if trainer.testing
-        else "predict"
-        if trainer.predicting
-        else "validation"
-    )
-    step = getattr(trainer.lightning_module, f"{stage}_step")
+    loops = {"training_step": trainer.training, "test_step": trainer.testing, "predict_step": trainer.predicting}
+    step = getattr(trainer.lightning_module, next(filter(loops.get, loops), "validation_step"))
     return is_param_in_hook_signature(step, "dataloader_iter", explicit=True)
 
 
