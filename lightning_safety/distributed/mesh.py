@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from lightning_safety.compat.torch.distributed import new_own_group
 from lightning_safety.distributed.host_group import HostGroup
 from lightning_safety.distributed.topology import Topology
 
@@ -27,7 +28,8 @@ class Mesh:
     """One rank's connections.
 
     A block that tensor parallelism splits is sharded over ``across_tensor``. All other weights are sharded over
-    ``all_ranks``, where the tensor-parallel ranks count as so many more data-parallel ranks.
+    ``all_ranks``, where the tensor-parallel ranks count as so many more data-parallel ranks. Experts that are shared
+    out ``along_experts`` are sharded over all the other ranks, ``across_experts``.
     """
 
     topology: Topology
@@ -38,6 +40,9 @@ class Mesh:
     along_tensor: DeviceMesh
     tensor: Group
     context: Group
+    expert: Group
+    across_experts: DeviceMesh
+    along_experts: DeviceMesh | None
     checks: Counter[int] = field(default_factory=Counter, compare=False)  # the sync checks so far, by phase
 
 
@@ -48,15 +53,14 @@ def build_mesh(topology: Topology, device: torch.device, timeout: timedelta | No
 
 @cache
 def _build(topology: Topology, device: torch.device, timeout: timedelta | None, _world: object) -> Mesh:
-    # init_device_mesh would give its groups the default timeout of half an hour.
-    def own_group(members: torch.Tensor) -> dist.ProcessGroup:
-        return dist.new_subgroups_by_enumeration(members.tolist(), timeout=timeout)[0]
-
-    # Each rank takes part in making every rank's group, so all dimensions of size 1 share theirs.
-    alone = cache(lambda: own_group(torch.arange(topology.world_size, device="cpu")[:, None]))
+    # init_device_mesh would give its groups the default timeout of half an hour, and make every other rank's too.
+    alone = cache(lambda: new_own_group([topology.rank], timeout))  # for all dimensions of size 1
 
     def group_along(ranks: torch.Tensor, dim: int) -> dist.ProcessGroup:
-        return alone() if ranks.shape[dim] == 1 else own_group(ranks.movedim(dim, -1).flatten(end_dim=-2))
+        if ranks.shape[dim] == 1:
+            return alone()
+        rows = ranks.movedim(dim, -1).reshape(-1, ranks.shape[dim])
+        return new_own_group(rows[(rows == topology.rank).any(1)].flatten().tolist(), timeout)
 
     def mesh_of(ranks: torch.Tensor, *names: str) -> DeviceMesh:
         groups = [group_along(ranks, dim) for dim in range(ranks.ndim)]
@@ -65,17 +69,25 @@ def _build(topology: Topology, device: torch.device, timeout: timedelta | None, 
     def traceable(group: dist.ProcessGroup) -> Group:
         return Group(group.group_name, group.size(), group.rank())
 
+    hosts = HostGroup(timeout)  # first, since it finds the network for any group of gloo
     replicas, ranks = topology.replicate_size, torch.arange(topology.world_size, device="cpu")
     data = ("replicate", "shard") if replicas > 1 else ("shard",)
     split = mesh_of(ranks.view(replicas, -1, topology.tensor_size), "replicate", "shard", "tensor")
     whole = split if topology.tensor_size == 1 else mesh_of(ranks.view(replicas, -1), "replicate", "shard")
+    experts = None
+    if topology.expert_size > 1:
+        by_expert = ranks.view(replicas, -1, topology.expert_size, topology.tensor_size)
+        experts = mesh_of(by_expert.movedim(2, -1).flatten(1, 2), "replicate", "shard", "expert")
     return Mesh(
         topology=topology,
         device=device,
-        hosts=HostGroup(timeout),
+        hosts=hosts,
         all_ranks=whole[data],
         across_tensor=split[data],
         along_tensor=split["tensor"],
         tensor=traceable(split.get_group("tensor")),
         context=traceable(group_along(ranks.view(-1, topology.context_size, topology.tensor_size), 1)),
+        expert=traceable(alone() if experts is None else experts.get_group("expert")),
+        across_experts=(whole if experts is None else experts)[data],
+        along_experts=None if experts is None else experts["expert"],
     )

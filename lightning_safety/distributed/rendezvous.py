@@ -18,10 +18,10 @@ from functools import cache
 
 from torch.distributed import DistNetworkError
 
-from lightning_safety.compat.torch.distributed import collectives_begun, default_collectives_begun
-from lightning_safety.compat.torch.store import Connections, job_store
+from lightning_safety.compat.torch.distributed import default_collectives_begun
+from lightning_safety.compat.torch.store import job_store
 from lightning_safety.diagnosis.ranks import name_ranks
-from lightning_safety.distributed.host_group import checkpoint_hosts
+from lightning_safety.distributed.channel import progress
 from lightning_safety.distributed.mesh import Mesh
 from lightning_safety.distributed.sync_check import RanksOutOfStep
 
@@ -41,12 +41,10 @@ def rendezvous_of(mesh: Mesh, timeout: timedelta) -> "Rendezvous":
 class Rendezvous:
     def __init__(self, mesh: Mesh, timeout: timedelta) -> None:
         self._mesh, self._hosts, self._timeout, self._is_met = mesh, mesh.hosts, timeout, False
-        if self._hosts.group is None:
+        if self._hosts.channel is None:
             return
-        # A background save's thread may be ahead on any rank, which says nothing of where the script is.
-        self._background = getattr(checkpoint_hosts("background", timeout).group, "group_name", None)
+        self._channel = self._hosts.channel
         self._store = job_store(f"lightning_safety/rendezvous/{self._hosts.first(uuid.uuid4)}")
-        self._connections = Connections(self._store, timeout)
         threading.Thread(target=self._post_progress, name="rendezvous").start()
 
     @contextmanager
@@ -55,7 +53,7 @@ class Rendezvous:
 
         A failure leaves no collective open, so a script that catches it can go on. Blocks inside this one meet no more.
         """
-        if self._is_met or self._hosts.group is None:
+        if self._is_met or self._hosts.channel is None:
             yield
             return
         try:
@@ -83,7 +81,7 @@ class Rendezvous:
     @contextmanager
     def of_rank_zero(self, call: str, subject: str) -> Iterator[None]:
         """Goes around work that rank 0 may do alone. A rank that makes the same call leaves once that work is done."""
-        if self._hosts.group is None:
+        if self._hosts.channel is None:
             yield
             return
         # Calls that only rank 0 has made must not be counted, so they are told apart by where the run is.
@@ -145,22 +143,23 @@ class Rendezvous:
         mine = self._progress()
         for rank in missing:
             posted = json.loads(self._store.compare_set(f"progress/{rank}", "", "{}"))  # a get that never waits
-            if posted == _ENDED or self._connections.has_ended(rank):
+            if posted == _ENDED or self._channel.has_ended(rank):
                 return f"rank {rank} has ended"
             if any(count > mine.get(group, count) for group, count in posted.items()):
                 return f"rank {rank} has gone on to a barrier, a step or another collective"
         return None
 
     def _progress(self) -> dict[str, int]:
-        return {key: n for key, n in collectives_begun().items() if key.partition("@")[0] != self._background}
+        """A background save's thread may be ahead on any rank, which says nothing of where the script is."""
+        return {key: count for key, count in progress().items() if key != "background"}
 
     def _post_progress(self) -> None:
         """Ends with the script, before the exit handlers, in which NCCL may wait for the other ranks."""
         script, seen, posted = threading.main_thread(), None, None
-        while script.is_alive() and (progress := self._progress()):
-            if seen == progress != posted:
-                self._post(posted := progress)
-            seen = progress
+        while script.is_alive() and self._channel.is_open:
+            if seen == (counts := self._progress()) != posted:
+                self._post(posted := counts)
+            seen = counts
             script.join(_POST_SECONDS)
         self._post(_ENDED)
 
@@ -171,4 +170,4 @@ class Rendezvous:
 
     def _has_lost_rank_zero(self) -> bool:
         """The store then is gone too, as a rule, and torch prints a page about each attempt to use it."""
-        return self._hosts.rank > 0 and self._connections.has_ended(0)
+        return self._hosts.rank > 0 and self._channel.has_ended(0)

@@ -16,6 +16,7 @@ class Topology:
     tensor_size: int = 1
     context_size: int = 1
     replicate_size: int = 1
+    expert_size: int = 1
 
     @property
     def model_parallel_size(self) -> int:

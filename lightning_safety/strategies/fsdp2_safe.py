@@ -29,6 +29,7 @@ from lightning_safety.compat.lightning.cli import cli_optimizer_follows
 from lightning_safety.compat.lightning.trainer import LaunchingStrategy, avoid_inference_mode, connect, register
 from lightning_safety.compat.nemo import is_automodel, undo_peft_takeover
 from lightning_safety.distributed.mesh import build_mesh
+from lightning_safety.distributed.network import meet
 from lightning_safety.parallel.loss.fused import try_losses
 from lightning_safety.parallel.loss.missing_logits import explain_missing_logits
 from lightning_safety.parallel.options import Options
@@ -160,7 +161,10 @@ class FSDP2SafeStrategy(LaunchingStrategy):
         reset_seed()
         topology = self._options.topology(self.global_rank, self.world_size)
         backend = choose_backend(self._backend, self.root_device, self._options.cpu_offload)
-        connect(self.cluster_environment, backend, self._timeout)
+        if not torch.distributed.is_initialized():
+            main = self.cluster_environment.main_address, self.cluster_environment.main_port
+            store = meet(*main, self.global_rank, self.world_size, self._timeout, uses_gloo="gloo" in backend)
+            connect(self.cluster_environment, backend, self._timeout, store)
         self._mesh = build_mesh(topology, self.root_device, self._timeout)
         self._checkpoints.start_run(trainer, topology, self._timeout)
 

@@ -29,7 +29,7 @@ class Calls(Callback):
     def on_train_batch_start(self, trainer, module, batch, index):
         self._undo.close()
         if index == 2:
-            for name in ("exchange", "any", "gather"):
+            for name in ("_begin",):
                 self._count(HostGroup, name, lambda *_: "host messages")
             self._count(dist, "all_reduce", lambda *_, **__: "all-reduces")
             self._count(raw, "all_to_all", lambda *_: "all-to-alls")

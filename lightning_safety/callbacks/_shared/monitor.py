@@ -76,7 +76,7 @@ class Monitor(Callback):
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         first = _monitors(trainer)[0]
-        self._hosts = HostGroup(steps.collective_timeout(trainer)) if self is first else first._hosts
+        self._hosts = HostGroup(steps.collective_timeout(trainer), "monitors") if self is first else first._hosts
         self._said.clear()
         if trainer.global_step == 0 and trainer.ckpt_path is None:
             self._forget()

@@ -19,10 +19,10 @@ import torch
 
 from lightning_safety import checkpoint
 from lightning_safety.callbacks._shared.stopping import Preempted, RunStopped
-from lightning_safety.compat.torch.distributed import collectives_begun
 from lightning_safety.diagnosis import records
 from lightning_safety.diagnosis.records import Record
 from lightning_safety.diagnosis.redaction import redact
+from lightning_safety.distributed.channel import progress
 from lightning_safety.measure import host_memory
 
 log = logging.getLogger(__name__)
@@ -95,7 +95,7 @@ class Recorder:
                 return
             record, (phase, since) = self.record, self.position
             record.phase, record.idle, record.time = phase, time.monotonic() - since, time.time()
-            record.collectives = collectives_begun()
+            record.collectives = progress()
             if not record.errors:
                 frame = sys._current_frames().get(self._training_thread) if record.idle >= record.interval else None
                 record.stack = _frames(traceback.walk_stack(frame))[::-1] if frame else []

@@ -77,11 +77,11 @@ def register(kind: type[LaunchingStrategy], name: str, description: str) -> None
     in_both(ParallelStrategy, add)
 
 
-def connect(environment: ClusterEnvironment, backend: str, timeout: timedelta) -> None:
-    """Make the default process group, unless there is one."""
-    if not dist.is_initialized() and ":nccl" in backend:  # Lightning does this for the plain name "nccl" alone
+def connect(environment: ClusterEnvironment, backend: str, timeout: timedelta, store: dist.Store) -> None:
+    """Make the default process group."""
+    if ":nccl" in backend:  # Lightning does this for the plain name "nccl" alone
         atexit.register(distributed._destroy_dist_connection)
-    distributed._init_dist_connection(environment, backend, timeout=timeout)
+    distributed._init_dist_connection(environment, backend, timeout=timeout, store=store)
 
 
 def all_reduce(tensor: torch.Tensor, group: Any, op: Any) -> torch.Tensor:

@@ -1,6 +1,8 @@
 """torch's functional collectives, which the compiler can trace, and what process groups tell without a collective."""
 
+from collections.abc import Callable
 from contextlib import suppress
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -8,6 +10,8 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives
 from torch import Tensor
 from torch.distributed import distributed_c10d
+
+from lightning_safety.compat.intercept import intercepted
 
 _ops = torch.ops._c10d_functional  # only the operators keep their names from release to release
 
@@ -27,6 +31,24 @@ def reduce_scatter(tensor: Tensor, group: str, size: int) -> Tensor:
 def all_to_all(tensor: Tensor, group: str, size: int) -> Tensor:
     shares = [tensor.shape[0] // size] * size
     return _ops.wait_tensor(_ops.all_to_all_single(tensor, shares, shares, group))
+
+
+def new_own_group(ranks: list[int], timeout: timedelta | None) -> dist.ProcessGroup:
+    """Every rank calls this once, with the members of its own group alone. torch would have it make all the others too.
+
+    torch's own way to do so names a group by how many its members are in, which a user's groups can make differ.
+    """
+
+    def name(name_in_turn: Callable[..., str], *_: Any, **__: Any) -> str:
+        return f"{name_in_turn(ranks, use_hashed_name=False)}-{ranks[0]}"
+
+    with intercepted(distributed_c10d, "_process_group_name", name):
+        return dist.new_group(ranks, timeout, use_local_synchronization=True)
+
+
+def is_alive(group: dist.ProcessGroup) -> bool:
+    """Whether it has not been destroyed."""
+    return group in distributed_c10d._world.pg_map
 
 
 def collectives_begun() -> dict[str, int]:
