@@ -1,4 +1,4 @@
-"""What the monitors share: one message between the ranks after each step, and one way to log and to stop."""
+"""What the monitors share: one message between the ranks after a step, and one way to log and to stop."""
 
 import math
 from collections import Counter
@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
@@ -14,24 +15,28 @@ from typing_extensions import override
 
 from lightning_safety.callbacks._shared import last_checkpoint
 from lightning_safety.callbacks._shared.protocol import step_control
+from lightning_safety.callbacks._shared.reports import RankReport, Reports
 from lightning_safety.callbacks._shared.stopping import Stop, stop_together
 from lightning_safety.compat.lightning.loop import steps
 from lightning_safety.compat.lightning.namespaces import either, extends_both
 from lightning_safety.compat.lightning.signals import widen_search_for_last
 from lightning_safety.distributed.host_group import HostGroup
 
-RankReport = dict[str, float]
 UNKNOWN = math.nan
 
 
 @dataclass
 class Step:
-    """A step that has ended on all ranks. ``is_final`` marks one more round, when training has ended."""
+    """A step that has ended on all ranks.
+
+    ``is_final`` marks one more round, when training has ended. ``is_shared`` says that the ranks' reports travel.
+    """
 
     trainer: Trainer
     number: int
     is_logged: bool
     is_final: bool = False
+    is_shared: bool = True
     metrics: dict[str, float] = field(default_factory=dict)
     stop: Stop | None = None
 
@@ -41,6 +46,7 @@ class Monitor(Callback):
     """A callback that tells the other ranks what it saw in each step, and draws the same conclusion on all of them.
 
     The reports of all monitors travel together, between the hosts. The last monitor in the Trainer's list sends them.
+    In the steady state of our strategy they travel only if the step is logged, or a monitor is due or has news.
     """
 
     _state_version = 1
@@ -58,12 +64,20 @@ class Monitor(Callback):
     def _begin(self, trainer: Trainer) -> None:
         """Set up for one ``fit``. What has to be undone goes on ``_until_the_end``."""
 
+    def _is_due(self, step: Step) -> bool:
+        """Whether the reports of this step are needed though it is not logged. All ranks must answer alike."""
+        return True
+
+    def _has_news(self) -> bool:
+        """Whether this rank knows something that the others must hear, at the end of this step or of the next."""
+        return False
+
     def _report(self, step: Step) -> RankReport:
         """What this rank saw. Every rank gives the same keys, with ``UNKNOWN`` where it has no value."""
         return {}
 
-    def _review(self, step: Step, reports: list[RankReport]) -> None:
-        """Read every rank's report, and set the step's ``metrics`` and ``stop``."""
+    def _review(self, step: Step, reports: Reports) -> None:
+        """Read every rank's report, and set the step's ``metrics`` and ``stop``. There are none unless it is shared."""
 
     def _summary(self) -> str | None:
         """A line for the end of ``fit``."""
@@ -128,9 +142,11 @@ class Monitor(Callback):
         assert self._hosts is not None
         monitors = _monitors(step.trainer)
         own = [monitor._report(step) for monitor in monitors]
-        ranks = [iter(values) for values in self._hosts.exchange([v for report in own for v in report.values()])]
+        values = [value for report in own for value in report.values()]
+        table = np.array(self._hosts.exchange(values)) if step.is_shared else np.empty((0, len(values)))
         for monitor, keys in zip(monitors, own, strict=True):
-            monitor._review(step, [{key: next(values) for key in keys} for values in ranks])
+            monitor._review(step, Reports(keys, table[:, : len(keys)]))
+            table = table[:, len(keys) :]
         if step.is_logged:
             _log(step)
 
