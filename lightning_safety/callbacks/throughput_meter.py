@@ -183,7 +183,9 @@ class ThroughputMeter(Monitor):
         }
 
     def _over_job(self, reports: list[RankReport], key: str) -> float:
-        return sum(report[key] for report in reports[:: self._model_parallel_size])  # a group's ranks are neighbours
+        return sum(
+            report[key] for report in list(reports)[:: self._model_parallel_size]
+        )  # a group's ranks are neighbours
 
     def _add_to_totals(self, reports: list[RankReport]) -> None:
         self._totals = {name: total + self._over_job(reports, name) for name, total in self._totals.items()}
