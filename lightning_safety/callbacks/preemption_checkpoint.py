@@ -12,7 +12,8 @@ from lightning.pytorch.plugins.environments import SLURMEnvironment
 from typing_extensions import override
 
 from lightning_safety.callbacks._shared.last_checkpoint import warn_if_a_stop_cannot_save
-from lightning_safety.callbacks._shared.monitor import Monitor, RankReport, Step
+from lightning_safety.callbacks._shared.monitor import Monitor, Step
+from lightning_safety.callbacks._shared.reports import RankReport, Reports
 from lightning_safety.callbacks._shared.stopping import Stop
 from lightning_safety.callbacks._shared.worker_shield import shielded_workers
 from lightning_safety.compat.intercept import intercepted
@@ -59,12 +60,21 @@ class PreemptionCheckpoint(Monitor):
         warn_if_a_stop_cannot_save(trainer)
 
     @override
+    def _is_due(self, step: Step) -> bool:
+        return False
+
+    @override
+    def _has_news(self) -> bool:
+        return bool(self._received)
+
+    @override
     def _report(self, step: Step) -> RankReport:
         return {"signal": self._received}
 
     @override
-    def _review(self, step: Step, reports: list[RankReport]) -> None:
-        received = {rank: int(report["signal"]) for rank, report in enumerate(reports) if report["signal"]}
+    def _review(self, step: Step, reports: Reports) -> None:
+        signals = reports.column("signal")
+        received = {int(rank): int(signals[rank]) for rank in signals.nonzero()[0]}
         if received:
             first = signal.Signals(next(iter(received.values())))
             message = f"Preempted: {name_ranks(list(received))} received {first.name} in step {step.number}."

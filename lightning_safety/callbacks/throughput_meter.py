@@ -9,14 +9,16 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_safety.callbacks._shared.monitor import UNKNOWN, Monitor, RankReport, Step, require_positive
+from lightning_safety.callbacks._shared.journal import journal
+from lightning_safety.callbacks._shared.monitor import UNKNOWN, Monitor, Step, require_positive
+from lightning_safety.callbacks._shared.reports import RankReport, Reports
 from lightning_safety.callbacks._shared.step_timer import StepTimer
 from lightning_safety.compat.lightning.loop.fetching import step_fetches
 from lightning_safety.compat.lightning.loop.steps import is_accumulating, steps_left
 from lightning_safety.compat.transformers.models import find_models
 from lightning_safety.measure import peaks
 from lightning_safety.measure.flops import FlopModel, flop_model
-from lightning_safety.measure.timing import latest_rank
+from lightning_safety.measure.timing import Arrivals, latest_rank
 from lightning_safety.measure.tokens import count_samples, find_rows
 from lightning_safety.measure.work import Batch, Tally, Work
 
@@ -36,6 +38,7 @@ class ThroughputMeter(Monitor):
     ``padding_fraction``                              the share of the batches that was padding
     ``tflops_per_device``, ``mfu``                    the model's useful work, and its share of the 16-bit peak
     ``slowest_rank``, ``eta_sec``                     the rank that others wait for, and the training time left
+    ``goodput``                                       the share of all attempts' wall time in steps that were kept
     ================================================  ==========================================================
 
     Args:
@@ -81,8 +84,7 @@ class ThroughputMeter(Monitor):
         # ``state_dict``, which anyone may call.
         if self._hosts is not None:
             own = vars(self._take_uncounted())
-            ranks = self._hosts.exchange(list(own.values()))
-            self._add_to_totals([dict(zip(own, values, strict=True)) for values in ranks])
+            self._add_to_totals(Reports(own, self._hosts.table(list(own.values()))))
             checkpoint["callbacks"][self.state_key] = self.state_dict()
 
     @override
@@ -92,7 +94,7 @@ class ThroughputMeter(Monitor):
         self._batch, self._warm_up, self._tally = UNSEEN, Tally(), Tally()
         self._timed = self._all_timed = Work()
         self._all_steps, self._all_seconds, self._all_waiting = 0, 0.0, 0.0
-        self._devices = trainer.world_size
+        self._devices, self._goodput = trainer.world_size, UNKNOWN
         sampling = getattr(trainer.strategy, "distributed_sampler_kwargs", None) or {}
         self._model_parallel_size = trainer.world_size // sampling.get("num_replicas", trainer.world_size)
         self._peak = self.peak_tflops or self._known_peak(trainer.strategy.root_device)
@@ -122,25 +124,32 @@ class ThroughputMeter(Monitor):
         super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
 
     @override
+    def _is_due(self, step: Step) -> bool:
+        return False
+
+    @override
     def _report(self, step: Step) -> RankReport:
         if not (step.is_logged or step.is_final):
             return {}
         uncounted = self._take_uncounted()
         timed, self._timed = self._timed, Work()
-        return self._timer.take() | vars(uncounted) | {f"timed_{name}": value for name, value in vars(timed).items()}
+        work = vars(uncounted) | {f"timed_{name}": value for name, value in vars(timed).items()}
+        return self._timer.take() | work | {"goodput": journal(step.trainer).goodput()}
 
     @override
-    def _review(self, step: Step, reports: list[RankReport]) -> None:
+    def _review(self, step: Step, reports: Reports) -> None:
         self._timer.ranks_have_met()
-        if not reports[0]:
+        if not (reports and reports.keys):
             return
         self._add_to_totals(reports)
-        metrics = dict(self._totals)
+        self._goodput = reports[0]["goodput"]
+        metrics = self._totals | {"goodput": self._goodput}
         if steps := int(reports[0]["steps"]):
             work = Work(*(self._over_job(reports, f"timed_{name}") for name in vars(Work())))
-            seconds, waiting = (max(report[key] for report in reports) for key in ("seconds", "waiting"))
+            seconds, waiting = (float(reports.column(key).max()) for key in ("seconds", "waiting"))
             metrics |= self._rates(work, steps, seconds, waiting)
-            metrics["slowest_rank"] = latest_rank(reports)
+            metrics["slowest_rank"], lag = latest_rank([reports.column(point) for point in Arrivals.POINTS])
+            journal(step.trainer).add(step.number, {"throughput/slowest_rank_lag_sec": lag}, is_thinned=True)
             metrics["eta_sec"] = steps_left(step.trainer) * seconds / steps
             self._all_timed += work
             self._all_steps += steps
@@ -153,7 +162,7 @@ class ThroughputMeter(Monitor):
 
     @override
     def _summary(self) -> str | None:
-        figures = dict(self._totals)
+        figures = self._totals | {"goodput": self._goodput}
         if self._all_steps:
             figures |= self._rates(self._all_timed, self._all_steps, self._all_seconds, self._all_waiting)
         wording = {
@@ -164,6 +173,7 @@ class ThroughputMeter(Monitor):
             "mfu": "MFU {:.1%}",
             "padding_fraction": "{:.0%} padding",
             "data_wait_fraction": "{:.0%} of the time waiting for data",
+            "goodput": "goodput {:.0%}",
         }
         parts = [text.format(figures[key]) for key, text in wording.items() if math.isfinite(figures.get(key, UNKNOWN))]
         return f"Throughput: {', '.join(parts)}" if parts else None
@@ -182,12 +192,10 @@ class ThroughputMeter(Monitor):
             "mfu": tflops / self._peak,
         }
 
-    def _over_job(self, reports: list[RankReport], key: str) -> float:
-        return sum(
-            report[key] for report in list(reports)[:: self._model_parallel_size]
-        )  # a group's ranks are neighbours
+    def _over_job(self, reports: Reports, key: str) -> float:
+        return float(reports.column(key)[:: self._model_parallel_size].sum())  # a group's ranks are neighbours
 
-    def _add_to_totals(self, reports: list[RankReport]) -> None:
+    def _add_to_totals(self, reports: Reports) -> None:
         self._totals = {name: total + self._over_job(reports, name) for name, total in self._totals.items()}
         if math.isnan(self._totals["tokens"]):
             self._explain("tokens", "a batch had no input_ids. If it has tokens, pass count_tokens=.")

@@ -107,9 +107,9 @@ def fit_and_count_threads(folder):
     return [thread.name for thread in threading.enumerate() if "lightning_safety" in thread.name]
 
 
-def test_a_healthy_run_leaves_nothing(tmp_path):
+def test_a_healthy_run_leaves_nothing_but_its_record(tmp_path):
     assert ranks.run(2, fit_and_count_threads, tmp_path) == [[], []]
-    assert list(tmp_path.iterdir()) == []
+    assert [path.name for path in tmp_path.iterdir()] == ["run_records"]
 
 
 def fail_then_succeed(folder):

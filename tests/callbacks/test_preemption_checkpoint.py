@@ -89,7 +89,7 @@ def test_another_runs_checkpoint_is_kept_and_ones_own_is_replaced(tmp_path):
     again = Signalled()
     again.on_train_epoch_end = again.signal
     stopped(tmp_path, again, "last")
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["last-v1.ckpt", "last.ckpt"]
+    assert sorted(path.name for path in tmp_path.glob("*.ckpt")) == ["last-v1.ckpt", "last.ckpt"]
     assert (tmp_path / "last.ckpt").read_text() == "another run's"
     assert torch.load(tmp_path / "last-v1.ckpt")["global_step"] == 8
 
@@ -120,7 +120,7 @@ def test_a_folder_that_could_not_take_the_checkpoint_is_named_before_the_first_s
         return counts
 
     assert warnings_at_each_step(tmp_path) == [0, 0]
-    assert not list(tmp_path.iterdir())
+    assert [path.name for path in tmp_path.iterdir()] == ["run_records"]
     (tmp_path / "checkpoints").write_text("no folder")
     assert warnings_at_each_step(tmp_path) == [1, 1]
 

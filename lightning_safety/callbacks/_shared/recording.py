@@ -1,15 +1,10 @@
 """The hooks that tell a rank's recorder where it is."""
 
 import logging
-import os
 import platform
-import secrets
 import sys
 from collections.abc import Callable
-from contextlib import suppress
-from datetime import datetime, timezone
 from functools import partial
-from itertools import count
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -19,13 +14,14 @@ from lightning.pytorch.trainer.states import TrainerFn
 from torch.multiprocessing.spawn import ProcessException, ProcessRaisedException
 from typing_extensions import override
 
+from lightning_safety.callbacks._shared.journal import beginning_of, open_journal
+from lightning_safety.callbacks._shared.monitor import health_summary
 from lightning_safety.callbacks._shared.protocol import step_control
 from lightning_safety.callbacks._shared.recorder import START_UP, Recorder
-from lightning_safety.checkpoint.storage.paths import locate
+from lightning_safety.callbacks._shared.restarts import GaveUp, local_root, shared_name
 from lightning_safety.compat.intercept import intercepted
 from lightning_safety.compat.lightning.loop.fetching import end_of_batch
 from lightning_safety.compat.lightning.namespaces import extends_both
-from lightning_safety.compat.torch.distributed import first_proposal
 from lightning_safety.diagnosis import records
 from lightning_safety.diagnosis.redaction import redact
 
@@ -35,7 +31,6 @@ TRAINING, SAVING, FINISHING = "the training step", "a checkpoint's save", "the e
 
 # Kept here and not on the callbacks, which may be pickled or copied at any time.
 _recorders: WeakKeyDictionary[Trainer, Recorder] = WeakKeyDictionary()
-_distributed_runs = count()
 
 
 def _entering(phase: str, with_batch: bool = False) -> Callable[..., None]:
@@ -65,6 +60,7 @@ class RecordingCallback(Callback):
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        open_journal(trainer, health_summary)
         recorder_of(trainer)
 
     @override
@@ -77,7 +73,7 @@ class RecordingCallback(Callback):
         try:
             if isinstance(exception, ProcessException) and trainer not in _recorders:
                 _record_for_spawned_rank(trainer, exception)
-            else:
+            elif not isinstance(exception, GaveUp):  # the records to read are those of the attempt before
                 recorder_of(trainer).fail(exception)
                 self._after_failure(recorder_of(trainer), exception)
         except Exception as error:  # whatever is broken by now, our own trouble must not take the run's error's place
@@ -111,7 +107,8 @@ class RecordingCallback(Callback):
 def recorder_of(trainer: Trainer) -> Recorder:
     """The recorder of the run under way, started if need be."""
     if trainer not in _recorders:
-        folder = _reports(trainer) / _run_name(trainer)
+        beginning = beginning_of(trainer)
+        folder = _reports(trainer) / (beginning.name if beginning else shared_name(trainer))
         recorder = Recorder(folder, trainer.global_rank, trainer.world_size, trainer.strategy.root_device)
         recorder.record.layout, recorder.record.versions = _layout(trainer), _versions()
         recorder.until_the_end.enter_context(intercepted(trainer, "save_checkpoint", partial(_save, recorder, trainer)))
@@ -136,18 +133,7 @@ def _stay(recorder: Recorder, end_batch: Callable[[], None]) -> None:
 
 
 def _reports(trainer: Trainer) -> Path:
-    root = str(locate(trainer.default_root_dir))
-    return Path("." if "://" in root else root, records.FOLDER).absolute()  # a dying rank cannot wait for an upload
-
-
-def _run_name(trainer: Trainer) -> str:
-    """The same on all ranks, unlike that of any other job in the same folder, and in the order of starting."""
-    name = f"{datetime.now(timezone.utc):%Y%m%d-%H%M%S.%f}-{secrets.token_hex(2)}"
-    if trainer.world_size > 1:
-        with suppress(RuntimeError):  # the store's host may be the rank that failed
-            attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)  # torchrun's store outlives its workers
-            name = first_proposal(f"lightning_safety/{attempt}/{next(_distributed_runs)}", name)
-    return name
+    return local_root(trainer) / records.FOLDER
 
 
 def _layout(trainer: Trainer) -> dict[str, str | int]:

@@ -1,0 +1,1 @@
+"""The record that a run keeps of itself, and what can be told from it. Private, and free of torch."""

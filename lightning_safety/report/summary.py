@@ -1,0 +1,61 @@
+"""What a run's record has to add to the cause of its end."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from lightning_safety.diagnosis.rendering import printable
+from lightning_safety.report.reading import Run
+
+MOST_EVENTS = 10
+_TROUBLES = ("skip", "spike", "rollback")
+
+
+def checkpoints(run: Run) -> Iterator[tuple[str, int | None]]:
+    """What the run could go on from, the latest first, each with the steps that it holds if the record tells."""
+    events, named = run.events, set()
+    for index in reversed(range(len(events))):
+        event = events[index]
+        path = event.fields.get("path" if event.kind == "save" else "checkpoint")
+        if event.kind not in ("save", "start") or not isinstance(path, str) or path in named:
+            continue
+        named.add(path)  # an earlier save under this name is gone
+        if event.kind == "start":
+            if _is_there(path):
+                yield path, None
+        elif event.fields.get("resumable") and _is_there(path):
+            undoing = (later for later in events[index:] if isinstance(later.fields.get("to_step"), int))
+            if not any(later.fields["to_step"] <= event.step <= later.step for later in undoing):
+                yield path, event.step + 1
+
+
+def where_to_resume(run: Run) -> str:
+    for path, steps in checkpoints(run):
+        held = "" if steps is None else f", after {steps:,} steps"
+        return f"Resume with trainer.fit(..., ckpt_path={path!r}){held}."
+    return "This run has no checkpoint to resume from."
+
+
+def troubles(run: Run) -> list[str]:
+    """The last skips, spikes, rollbacks and restarts, the earliest first."""
+    lines = []
+    for number, attempt in enumerate(run.attempts, 1):
+        lines += [(event.step, event.kind, event.message) for event in attempt.events if event.kind in _TROUBLES]
+        if attempt is not run.attempts[-1] and (end := attempt.last("end")) and attempt.outcome != "finished":
+            lines.append((end.step, f"attempt {number} ended ({attempt.outcome})", end.message.partition("\n")[0]))
+    if not lines:
+        return []
+    heading = "Before that:" if len(lines) <= MOST_EVENTS else f"Before that, the last {MOST_EVENTS} of {len(lines):,}:"
+    return [heading, *(printable(f"  step {step}, {kind}: {text}") for step, kind, text in lines[-MOST_EVENTS:])]
+
+
+def health(run: Run) -> list[str]:
+    """The monitors' summary, as it was last recorded."""
+    last = next((event for event in reversed(run.events) if event.kind == "summary"), None)
+    return [printable(line) for line in last.message.splitlines()] if last else []
+
+
+def _is_there(path: str) -> bool:
+    """A folder of ours that has data and no manifest is a save that was cut short. A store is not asked."""
+    if "://" in path:
+        return True
+    return Path(path).exists() and (Path(path, "checkpoint.json").exists() or not any(Path(path).glob("data-*")))
