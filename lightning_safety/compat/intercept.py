@@ -21,6 +21,7 @@ def intercepted(owner: Any, name: str, around: Callable[..., Any]) -> Iterator[N
         args = (instance, *args) if is_class else args
         return around(method, *args, **kwargs) if active else method(*args, **kwargs)
 
+    call.retired = None  # type: ignore[attr-defined]
     # Bound like the real one, since torch's schedulers take an optimizer's ``step`` apart to wrap it in turn.
     replacement = call if is_class else MethodType(call, owner)
     setattr(owner, name, replacement)
@@ -28,5 +29,6 @@ def intercepted(owner: Any, name: str, around: Callable[..., Any]) -> Iterator[N
         yield
     finally:
         active = False  # if someone has wrapped ours meanwhile, it has to stay, and now only passes calls on
-        if vars(owner).get(name) is replacement:
-            setattr(owner, name, method) if was_its_own else delattr(owner, name)
+        call.retired = (method, was_its_own)  # type: ignore[attr-defined]
+        while isinstance(retired := getattr(vars(owner).get(name), "retired", None), tuple):  # ours, and any below it
+            setattr(owner, name, retired[0]) if retired[1] else delattr(owner, name)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 
 Moment = Any  # a CUDA event, or seconds on the host's clock
@@ -87,8 +88,7 @@ class Arrivals:
         return means
 
 
-def latest_rank(arrivals: list[dict[str, float]]) -> int:
-    """The rank that was furthest behind the first at any point."""
-    first = {point: min(rank[point] for rank in arrivals) for point in Arrivals.POINTS}
-    lateness = [max(rank[point] - first[point] for point in first) for rank in arrivals]
-    return lateness.index(max(lateness))
+def latest_rank(arrivals: list[np.ndarray]) -> tuple[int, float]:
+    """The rank that was furthest behind the first at any point, and the seconds. Each point has all ranks' arrivals."""
+    lateness = np.max([point - point.min() for point in arrivals], axis=0)
+    return int(lateness.argmax()), float(lateness.max())

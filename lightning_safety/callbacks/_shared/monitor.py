@@ -14,6 +14,7 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from typing_extensions import override
 
 from lightning_safety.callbacks._shared import last_checkpoint
+from lightning_safety.callbacks._shared.journal import journal, open_journal
 from lightning_safety.callbacks._shared.protocol import step_control
 from lightning_safety.callbacks._shared.reports import RankReport, Reports
 from lightning_safety.callbacks._shared.stopping import Stop, stop_together
@@ -50,6 +51,7 @@ class Monitor(Callback):
     """
 
     _state_version = 1
+    _has_begun = False
 
     def __init__(self) -> None:
         self._hosts: HostGroup | None = None
@@ -86,6 +88,8 @@ class Monitor(Callback):
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         last_checkpoint.lasting_callbacks(trainer)  # while they can be told from the others
+        self._has_begun = False
+        open_journal(trainer, health_summary)
 
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -95,6 +99,7 @@ class Monitor(Callback):
         if trainer.global_step == 0 and trainer.ckpt_path is None:
             self._forget()
         self._begin(trainer)
+        self._has_begun = True
 
     @override
     def on_train_batch_end(
@@ -147,6 +152,7 @@ class Monitor(Callback):
         for monitor, keys in zip(monitors, own, strict=True):
             monitor._review(step, Reports(keys, table[:, : len(keys)]))
             table = table[:, len(keys) :]
+        journal(step.trainer).reviewed(step.number, step.metrics if step.is_logged else {})
         if step.is_logged:
             _log(step)
 
@@ -168,6 +174,11 @@ class Monitor(Callback):
                 f"The checkpoint holds version {state['version']} of {type(self).__name__}'s state, and this release "
                 f"reads up to version {self._state_version}. Upgrade lightning-safety."
             )
+
+
+def health_summary(trainer: Trainer) -> list[str]:
+    """The monitors' lines for the end of ``fit``, as things stand. No other rank and no device is asked."""
+    return [line for monitor in _monitors(trainer) if monitor._has_begun and (line := monitor._summary())]
 
 
 def require_positive(name: str, value: object, kind: type = float) -> None:

@@ -38,6 +38,11 @@ def interruptions(trainer: Trainer) -> list[Method]:
     return [(trainer, "save_checkpoint"), (loop.epoch_loop.val_loop, "run"), *between_epochs]
 
 
+def batch_is_processed(trainer: Trainer) -> Method:
+    """The method that is called after a batch's work, and before any ``on_train_batch_end`` can save or stop."""
+    return trainer.fit_loop.epoch_loop.batch_progress, "increment_processed"
+
+
 def around_fetch(trainer: Trainer) -> tuple[Method, Method]:
     """The methods that are called just before and just after the training loader is asked for a batch."""
     loop = trainer.fit_loop.epoch_loop
