@@ -1,78 +1,26 @@
-"""Reading a checkpoint back into a model that may be laid out differently."""
+"""Reading a checkpoint's entries, and fitting them to a model that may be laid out differently."""
 
 import io
 import logging
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor, Replicate
 
-from lightning_safety.checkpoint.contents import LIKE, TENSOR, WEIGHTS, Location, is_stand_in, rank_file, replace_leaves
 from lightning_safety.checkpoint.hyperparameters import DISPENSABLE
-from lightning_safety.checkpoint.storage.manifest import DamagedCheckpointError, Manifest
 from lightning_safety.checkpoint.storage.paths import AnyPath
 from lightning_safety.checkpoint.storage.pickles import DataUnpickler, ForeignTypeError, load
-from lightning_safety.checkpoint.storage.shards import Shards, fill
+from lightning_safety.checkpoint.storage.shards import fill
 from lightning_safety.compat.torch.sharding.dtensor import local
-from lightning_safety.distributed.host_group import HostGroup
-from lightning_safety.distributed.topology import Topology
 
 log = logging.getLogger(__name__)
-
-
-def read_checkpoint(
-    path: AnyPath,
-    weights: Mapping[str, Any],
-    hosts: HostGroup,
-    topology: Topology,
-    strict: bool,
-    leave_out: Collection[str] = (),
-) -> dict[str, Any]:
-    """The checkpoint dictionary. Its weights are read straight into ``weights``, once all is known to be in order."""
-    while True:
-        manifest = hosts.first(lambda: Manifest.of(path))
-        try:
-            with hosts.fail_together():
-                manifest.verify(path, sorted(manifest.files)[hosts.rank :: hosts.size])
-            with hosts.fail_together():
-                own_file = path / manifest.data / rank_file(_predecessor(manifest, topology))
-                entries = read_entries(own_file, lambda name: name not in leave_out)
-                shards = Shards(path / manifest.data)
-                stored = {
-                    name: shards.meta_tensor(value[TENSOR]) if is_stand_in(value) else value
-                    for name, value in entries.get(WEIGHTS, {}).items()
-                }
-                require_same_model(path, stored, weights, strict)
-                checkpoint, targets = _with_room(entries, shards, weights)
-            with hosts.fail_together():
-                shards.read_into(targets)
-            return checkpoint
-        except (DamagedCheckpointError, FileNotFoundError):
-            if hosts.first(lambda: Manifest.of(path)) == manifest:  # or else another job has saved over it meanwhile
-                raise
-
-
-def _with_room(entries: dict[str, Any], shards: Shards, weights: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """The entries with a tensor for each stand-in, and those tensors by key, still to be read into."""
-    targets: dict[str, Any] = {}
-
-    def make_room(location: Location, value: Any) -> Any:
-        if not is_stand_in(value):
-            return value
-        key, weight = value[TENSOR], weights.get(value[LIKE])
-        if key not in targets:
-            is_weight = location[0] == WEIGHTS and weight is not None
-            targets[key] = weight if is_weight else _room_for(shards.meta_tensor(key), weight)
-        return targets[key]
-
-    return replace_leaves(entries, make_room), targets
 
 
 def shard_like(weight: torch.Tensor, whole: Any) -> Any:
     """This rank's part of a value that belongs to ``weight``, unless it is sharded already or a single number."""
     is_whole = isinstance(whole, torch.Tensor) and not isinstance(whole, DTensor) and whole.ndim > 0
-    return fill(_room_for(whole, weight), whole) if is_whole and whole.shape == weight.shape else whole
+    return fill(room_for(whole, weight), whole) if is_whole and whole.shape == weight.shape else whole
 
 
 def set_weights(module: torch.nn.Module, state: Mapping[str, Any], strict: bool) -> None:
@@ -110,13 +58,6 @@ def some(names: Iterable[str]) -> str:
     return ", ".join([first, *others[:2]]) + (f" and {len(others) - 2} more" if len(others) > 2 else "")
 
 
-def _predecessor(manifest: Manifest, topology: Topology) -> int:
-    """The rank whose own state this one takes over: itself in the same layout, else one that had the same data."""
-    if (manifest.ranks, manifest.peers) == (topology.world_size, topology.model_parallel_size):
-        return topology.rank
-    return topology.data_rank * manifest.peers % manifest.ranks
-
-
 def read_entries(file: AnyPath, is_wanted: Callable[[str], bool]) -> dict[str, Any]:
     pickled = DataUnpickler(io.BytesIO(file.read_bytes())).load()
     entries = {}
@@ -130,7 +71,7 @@ def read_entries(file: AnyPath, is_wanted: Callable[[str], bool]) -> dict[str, A
     return entries
 
 
-def _room_for(meta: torch.Tensor, weight: torch.Tensor | None) -> torch.Tensor:
+def room_for(meta: torch.Tensor, weight: torch.Tensor | None) -> torch.Tensor:
     """An empty tensor that can be computed with beside ``weight``, as an optimizer's state is."""
     if not isinstance(weight, DTensor):
         return torch.empty_like(meta, device="cpu")

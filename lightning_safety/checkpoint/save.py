@@ -12,7 +12,7 @@ import torch
 from lightning_safety.checkpoint.contents import Contents
 from lightning_safety.checkpoint.storage import folder
 from lightning_safety.checkpoint.storage.drafts import Draft, is_unfinished, sweep
-from lightning_safety.checkpoint.storage.manifest import Manifest
+from lightning_safety.checkpoint.storage.manifest import BASE, FIRST_VERSION, FORMAT_VERSION, Manifest
 from lightning_safety.checkpoint.storage.paths import AnyPath, Url
 from lightning_safety.checkpoint.storage.shards import write_shards
 from lightning_safety.checkpoint.storage.streams import write_file
@@ -40,7 +40,8 @@ def write_checkpoint(path: AnyPath, contents: Contents, hosts: HostGroup) -> Non
             if hosts.rank == 0:
                 files = {name: entry for of_rank in fingerprints for name, entry in sorted(of_rank.items())}
                 layout = hosts.size, contents.model_parallel_size
-                manifest = Manifest(data.name, time.time(), contents.step, contents.resumable, *layout, files)
+                version = FORMAT_VERSION if BASE in files else FIRST_VERSION
+                manifest = Manifest(data.name, time.time(), contents.step, contents.resumable, *layout, files, version)
                 draft.publish(manifest.to_json(), files)
                 cleanup.close()
 

@@ -94,7 +94,7 @@ DAMAGE = {
     r"it counts 0 ranks": lambda path: edit_manifest(path, ranks=0),
     r"lacks the size and checksum of rank-0.pkl": lambda path: edit_files(path, {"rank-0.pkl": {}}),
     r"lacks the size and checksum of __1.*distcp": lambda path: edit_files(path, {"__1_0_0.distcp": None}),
-    r"format version 2.*Upgrade": lambda path: edit_manifest(path, version=2, novelty=True),
+    r"format version 3.*Upgrade": lambda path: edit_manifest(path, version=3, novelty=True),
     r"could run code": plant_a_call,
     r"__torch__.*Scripted.*could run code": plant_a_script,
 }

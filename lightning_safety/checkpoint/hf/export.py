@@ -3,7 +3,6 @@
 import json
 import logging
 import os
-import re
 import sys
 from collections import Counter
 from collections.abc import Mapping
@@ -14,10 +13,11 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
+from lightning_safety.checkpoint.base.completion import ShardsWithBase
 from lightning_safety.checkpoint.contents import WEIGHTS
 from lightning_safety.checkpoint.hf.merged import MergedWeights
+from lightning_safety.checkpoint.hf.meta import on_meta, without_code
 from lightning_safety.checkpoint.hf.models import MODELS, with_dtype
-from lightning_safety.checkpoint.hf.pretrained import parameters_on_meta
 from lightning_safety.checkpoint.hf.tokenizer import tokenizer_files
 from lightning_safety.checkpoint.hf.weight_files import Weights, write_json, write_weights
 from lightning_safety.checkpoint.load import some
@@ -43,7 +43,7 @@ def export(checkpoint: Place, out: Place, dtype: str | None = None, merge: bool 
     manifest = Manifest.of(source)
     with tqdm(sorted(manifest.files), desc="Checking", unit="file", leave=False, delay=1) as names:
         manifest.verify(source, names)
-    shards = Shards(source / manifest.data)
+    shards = ShardsWithBase(source, manifest)
     models = _exportable(source, json.loads((source / manifest.data / MODELS).read_bytes()), shards, merge)
     folder.mkdir(parents=True, exist_ok=True)
     try:
@@ -95,15 +95,13 @@ def _merging(checkpoint: AnyPath, adapter: dict[str, Any]) -> dict[str, Any]:
 def _export_model(model: Mapping[str, Any], shards: Shards, out: AnyPath, dtype: str | None) -> None:
     keys, files = {name: f"{WEIGHTS}/{source}" for name, source in model["tensors"].items()}, dict(model["files"])
     weights = Weights({name: shards.meta_tensor(key) for name, key in keys.items()}, lambda n: shards.read(keys[n]))
-    plain = None if model["kind"] == "adapter" else _on_meta(files[CONFIG])
+    plain = None if model["kind"] == "adapter" else on_meta(files[CONFIG])
     if model["kind"] == "merged":
         if plain is None:
             raise ValueError(
                 f"Merging would run the code that {files[CONFIG]['architectures'][0]} brings. {_MERGE_BY_HAND}"
             )
-        merged = MergedWeights(
-            _on_meta(files[CONFIG]), weights, keys, model["adapter"], _without_code(model["settings"])
-        )
+        merged = MergedWeights(on_meta(files[CONFIG]), weights, keys, model["adapter"], without_code(model["settings"]))
         weights = Weights(merged.metas, merged.read)
         files[CONFIG] = with_dtype(merged.config(files[CONFIG]), _commonest_dtype(weights))
     if dtype is not None and CONFIG in files:
@@ -148,25 +146,3 @@ def _cast(weights: Weights, name_of_dtype: str | None, plain: Any) -> Weights:
         return cast
 
     return Weights(metas, read)
-
-
-def _on_meta(config: Mapping[str, Any]) -> Any:
-    """The model without values, which knows in what form its weights are published. None if it brings its own code."""
-    import transformers
-
-    kind = getattr(transformers, config["architectures"][0], None)
-    if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
-        return None
-    if config.get("model_type") not in transformers.CONFIG_MAPPING:
-        return None
-    with parameters_on_meta():
-        return hf.from_config(kind, transformers.AutoConfig.for_model(**_without_code(config)), torch.float32, {})
-
-
-def _without_code(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Less the fields by which a config has transformers or PEFT import code, such as a kernel from the Hub."""
-    return {
-        key: _without_code(value) if isinstance(value, dict) else value
-        for key, value in config.items()
-        if not re.search("_implementation|auto_map|remote_code|^megatron_co", key)
-    }

@@ -30,12 +30,13 @@ def describe_models(module: nn.Module) -> list[dict[str, Any]]:
         if is_peft_model(model) and not adapters:
             prefix, model = f"{prefix}base_model.model.", model.get_base_model()
         parts = [_adapter(model, adapter) for adapter in adapters] if adapters else [_whole(model)]
+        source = {"source": origin} if (origin := loaded_from(model)) else {}
         for adapter, part in zip(adapters or [""], parts, strict=True):
             for entry in filter(None, (part, part.get("base"))):
                 entry["tensors"] = {k: canonical.get(prefix + own, prefix + own) for k, own in entry["tensors"].items()}
             is_trained = any(parameter.requires_grad for parameter in model.parameters())
             label = f"{prefix}{adapter}" if len(parts) > 1 else name
-            descriptions.append(part | {"name": label, "trained": is_trained, "outside": outside} | _source(model))
+            descriptions.append(part | {"name": label, "trained": is_trained, "outside": outside} | source)
     return descriptions
 
 
@@ -55,12 +56,12 @@ def tied_copies(model: Any) -> dict[str, str]:
     return {name: first for name, first in canonical_names(model).items() if name != first}
 
 
-def _source(model: Any) -> dict[str, Any]:
-    """Where the model was loaded from, which is where its tokenizer lies."""
+def loaded_from(model: Any) -> dict[str, Any] | None:
+    """Where the model says that it came from, which is where its tokenizer and its first weights lie."""
     if not (name := getattr(getattr(model, "config", None), "name_or_path", "")):
-        return {}
+        return None
     name = str(Path(name).absolute()) if Path(name).is_dir() else name
-    return {"source": {"name": name, "revision": loaded_revision(model.config)}}
+    return {"name": name, "revision": loaded_revision(model.config)}
 
 
 def _unsharded_class(model: Any) -> type:

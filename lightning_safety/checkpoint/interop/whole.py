@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
+from lightning_safety.checkpoint.base.completion import ShardsWithBase
 from lightning_safety.checkpoint.contents import TENSOR, Location, is_stand_in, rank_file, replace_leaves
 from lightning_safety.checkpoint.interop.withheld import load_withholding, require_plain_data
 from lightning_safety.checkpoint.load import read_entries
 from lightning_safety.checkpoint.storage.manifest import DATA_PATTERN, MANIFEST, Manifest
 from lightning_safety.checkpoint.storage.paths import AnyPath
 from lightning_safety.checkpoint.storage.pickles import DataUnpickler
-from lightning_safety.checkpoint.storage.shards import Shards
 
 # Lightning imports and calls whatever a hyperparameter of this name says. Its older releases do not look at it first.
 INSTANTIATOR = "_instantiator"
@@ -25,9 +25,16 @@ def is_ours(path: AnyPath) -> bool:
 
 
 def read_whole(
-    path: AnyPath, is_wanted: Callable[[str], bool], data_rank: int = 0, device: torch.device | str = "cpu"
+    path: AnyPath,
+    is_wanted: Callable[[str], bool],
+    module: torch.nn.Module | None = None,
+    data_rank: int = 0,
+    device: torch.device | str = "cpu",
 ) -> dict[str, Any]:
-    """The wanted entries, with what was that data-parallel rank's own. Tied weights are one tensor."""
+    """The wanted entries, with what was that data-parallel rank's own. Tied weights are one tensor.
+
+    A frozen base that was left out comes from the ``module`` that the weights are meant for.
+    """
     manifest = Manifest.of(path)
     own_file = rank_file(data_rank * manifest.peers % manifest.ranks)
     manifest.verify(path, [own_file])
@@ -41,7 +48,7 @@ def read_whole(
             return value
         if shards is None:  # a data module's state needs none of the large files
             manifest.verify(path, sorted(manifest.files))
-            shards = Shards(path / manifest.data)
+            shards = ShardsWithBase(path, manifest, module)
         if (key := value[TENSOR]) not in tensors:
             tensors[key] = shards.read(key).to(device)
         return tensors[key]

@@ -18,7 +18,11 @@ FOREIGN_REST = "meta.pt"  # what marks a folder of ModelParallelStrategy or FSDP
 FOREIGN_FILES = (FOREIGN_REST, ".metadata", "*.distcp")
 DATA_PREFIX = "data-"
 DATA_PATTERN = DATA_PREFIX + "[0-9a-f]" * 12
-FORMAT_VERSION = 1
+BASE = "base.json"  # names the tensors that are left out
+FIRST_VERSION, FORMAT_VERSION = (
+    1,
+    2,
+)  # the second only with a BASE, so that older releases read all others
 
 
 class DamagedCheckpointError(ValueError):
@@ -40,7 +44,7 @@ class Manifest:
     ranks: int
     peers: int  # the size of a model-parallel group
     files: dict[str, Fingerprint]
-    version: int = FORMAT_VERSION
+    version: int = FIRST_VERSION
 
     def to_json(self) -> str:
         return json.dumps(asdict(self), indent=1)
@@ -78,8 +82,9 @@ class Manifest:
             raise TypeError(f"{odd[0]} is of the wrong type")
         if not 0 < self.peers <= self.ranks:
             raise ValueError(f"it counts {self.ranks} ranks, in model-parallel groups of {self.peers}")
+        needed = [".metadata", rank_file(self.ranks - 1), *[BASE] * (self.version > FIRST_VERSION)]
         present = [file.name for file in (path / self.data).glob("*") if file.suffix in (".distcp", ".pkl", ".json")]
-        for name in [".metadata", rank_file(self.ranks - 1), *sorted(present), *self.files]:
+        for name in [*needed, *sorted(present), *self.files]:
             if not isinstance(entry := self.files.get(name), dict) or entry.keys() != {"bytes", "crc32"}:
                 raise ValueError(f"it lacks the size and checksum of {name}")
         if (path / FOREIGN_REST).is_file() and changed_at(path / FOREIGN_REST) > self.saved_at:
@@ -103,7 +108,7 @@ class Manifest:
 
 def pointer(data: str, to: str) -> str:
     """The manifest of a folder that stands for another checkpoint. ``to`` is relative to that folder."""
-    return json.dumps({"data": data, "saved_at": time.time(), LINK: to, "version": FORMAT_VERSION}, indent=1)
+    return json.dumps({"data": data, "saved_at": time.time(), LINK: to, "version": FIRST_VERSION}, indent=1)
 
 
 def stated(path: AnyPath) -> Any:

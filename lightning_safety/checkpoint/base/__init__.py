@@ -1,0 +1,1 @@
+"""Frozen weights that a checkpoint leaves in the files that the model was loaded from."""
