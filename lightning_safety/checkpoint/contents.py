@@ -11,6 +11,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from lightning_safety.checkpoint.storage import pickles
+from lightning_safety.checkpoint.storage.shards import own_prefix
 
 WEIGHTS, OPTIMIZERS = "state_dict", "optimizer_states"
 # What stands in for a tensor that was taken out: {TENSOR: its key, LIKE: the weight it is sharded like}
@@ -62,7 +63,7 @@ def take_apart(
     def take(location: Location, value: Any) -> Any:
         if not isinstance(value, torch.Tensor if location[0] == WEIGHTS else DTensor):
             return value
-        key = keys.setdefault(id(value), _key((f"rank-{rank}", *location) if _key(location) in own else location))
+        key = keys.setdefault(id(value), own_prefix(rank) * (_key(location) in own) + _key(location))
         tensors[key] = value.detach()
         named = [part for part in location if isinstance(weights.get(part), torch.Tensor)]
         return {TENSOR: key, LIKE: named[-1] if named else by_layout.get(_layout(value))}

@@ -16,6 +16,7 @@ from lightning_safety.checkpoint.storage.manifest import BASE, FIRST_VERSION, FO
 from lightning_safety.checkpoint.storage.paths import AnyPath, Url
 from lightning_safety.checkpoint.storage.shards import write_shards
 from lightning_safety.checkpoint.storage.streams import write_file
+from lightning_safety.checkpoint.storage.visibility import make_folder, require_visible
 from lightning_safety.compat.torch.sharding.dtensor import local
 from lightning_safety.distributed.host_group import HostGroup
 
@@ -32,10 +33,10 @@ def write_checkpoint(path: AnyPath, contents: Contents, hosts: HostGroup) -> Non
                 draft.make_room()
         marker, data = hosts.first(lambda: (draft.folder, draft.data))
         with hosts.fail_together():
-            folder.require_visible(marker)
-            data.mkdir(parents=True, exist_ok=True)  # in a mounted bucket, an empty folder is known to one node alone
+            require_visible(marker)
+            make_folder(data)  # in a mounted bucket, an empty folder is known to one node alone
             mine = {name: write_file(data / name, content) for name, content in contents.files.items()}
-        fingerprints = hosts.gather(mine | write_shards(data, contents.tensors, hosts))
+        fingerprints = hosts.gather_to_first(mine | write_shards(data, contents.tensors, hosts))
         with hosts.fail_together():
             if hosts.rank == 0:
                 files = {name: entry for of_rank in fingerprints for name, entry in sorted(of_rank.items())}
@@ -84,7 +85,7 @@ class Saver:
             return
         # ModelCheckpoint saves a step twice in a row, the second time as "last". That must not wait for the first.
         repeated = self._last_queued is not None and self._buffered_step == contents.step
-        if not (repeated and all(self._hosts.gather(self._is_buffered(contents.tensors)))):
+        if not repeated or self._hosts.any([not self._is_buffered(contents.tensors)])[0]:
             self.wait()
             with self._hosts.fail_together():
                 self._fill_buffer(contents.tensors)
@@ -118,7 +119,7 @@ class Saver:
 
     def check(self) -> None:
         """Raise a background failure on all ranks at once, as soon as all have seen it. Does not wait for a save."""
-        if self._last_queued is not None and all(self._hosts.gather(self._last_queued.done())):
+        if self._last_queued is not None and not self._hosts.any([not self._last_queued.done()])[0]:
             self.wait()
 
     def wait(self) -> None:

@@ -13,6 +13,7 @@ from lightning_safety.checkpoint.load import read_entries
 from lightning_safety.checkpoint.storage.manifest import DATA_PATTERN, MANIFEST, Manifest
 from lightning_safety.checkpoint.storage.paths import AnyPath
 from lightning_safety.checkpoint.storage.pickles import DataUnpickler
+from lightning_safety.checkpoint.storage.visibility import look_again
 
 # Lightning imports and calls whatever a hyperparameter of this name says. Its older releases do not look at it first.
 INSTANTIATOR = "_instantiator"
@@ -21,6 +22,7 @@ CLI_INSTANTIATORS = ("lightning.pytorch.cli.instantiate_module", "pytorch_lightn
 
 def is_ours(path: AnyPath) -> bool:
     """Be it whole or damaged."""
+    look_again(path)
     return path.is_dir() and ((path / MANIFEST).is_file() or any(path.glob(DATA_PATTERN)))
 
 

@@ -61,16 +61,6 @@ def is_linked(path: AnyPath) -> bool:
     return canonical(path) in map(link_target, path.parent.glob("[!.]*"))
 
 
-def require_visible(made_by_rank_zero: AnyPath) -> None:
-    """NFS remembers for a minute that a name did not exist, unless the folder that holds it is opened again."""
-    if isinstance(made_by_rank_zero, Path) and not made_by_rank_zero.is_dir():
-        for parent in reversed(made_by_rank_zero.parents):
-            with suppress(OSError):
-                os.scandir(parent).close()
-    if not made_by_rank_zero.is_dir():
-        raise OSError("Not every rank can see what rank 0 writes there")
-
-
 def _symlink(path: Path, to: str) -> bool:
     with suppress(OSError):
         path.symlink_to(to)

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
-from torch.distributed.checkpoint.storage import WriteResult
+from torch.distributed.checkpoint.metadata import MetadataIndex
+from torch.distributed.tensor import DTensor
 
 from lightning_safety.checkpoint.storage.paths import AnyPath, read_range
 from lightning_safety.checkpoint.storage.pickles import DataUnpickler
@@ -45,60 +45,51 @@ def pack(sized: Iterable[tuple[T, int]], limit: int) -> Iterator[list[T]]:
 
 
 def write_shards(folder: AnyPath, tensors: Mapping[str, torch.Tensor], hosts: HostGroup) -> dict[str, Fingerprint]:
-    """Write each rank's shards, and rank 0's copy of what is not sharded. Returns this rank's files."""
-    writer = _Writer(folder, hosts.rank)
-    planner = dcp.DefaultSavePlanner(flatten_state_dict=False, dedup_save_to_lowest_rank=True)
-    try:
-        dcp.save(dict(tensors), storage_writer=writer, planner=planner, process_group=hosts.group)
-    except dcp.CheckpointException as failure:  # which every rank gets, with the traceback of every rank
-        rank, (error, _) = min(failure.failures.items())
-        raise (OSError if isinstance(error, OSError) else RuntimeError)(f"{error} (on rank {rank})") from None
-    return writer.files
+    """Write each rank's shards, and the first rank's copy of what is replicated. Returns this rank's files.
 
-
-class _Writer(dcp.StorageWriter):
-    """Writes what ``FileSystemWriter`` does, but to any place, with checksums, and without a rename.
-
-    One tensor at a time is on the host. A new file starts every GiB, so that ranks can share the work of checking them.
+    The files are those of ``dcp.save``, which would send the index of all ranks' pieces back to every rank.
     """
+    planner = dcp.DefaultSavePlanner(flatten_state_dict=False, dedup_save_to_lowest_rank=True)
+    with hosts.fail_together():
+        own = {key: tensor for key, tensor in tensors.items() if _is_written_by(hosts.rank, key, tensor)}
+        planner.set_up_planner(own, is_coordinator=hosts.rank == 0)
+        plan = planner.create_local_plan()
+        files, places = _write_pieces(folder, hosts.rank, plan, planner)
+    written = hosts.gather_to_first((plan, places))
+    with hosts.fail_together():
+        if hosts.rank == 0:
+            _, index = planner.create_global_plan([plan for plan, _ in written])
+            index.storage_data = {piece: place for _, places in reversed(written) for piece, place in places.items()}
+            files[INDEX] = write_file(folder / INDEX, pickle.dumps(index, protocol=4))
+    return files
 
-    def __init__(self, folder: AnyPath, rank: int) -> None:
-        self._folder, self._rank = folder, rank
-        self.files: dict[str, Fingerprint] = {}
 
-    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> torch.futures.Future:
-        results = []
-        for number, items in enumerate(pack(((item, _bytes(item)) for item in plan.items), FILE_BYTES)):
-            name = f"__{self._rank}_{number}_0.distcp"
-            with writing(self._folder / name) as output:
-                for item in items:
-                    start = output.size
-                    _write_tensor(planner.resolve_data(item), output)
-                    results.append(written_at(item.index, name, start, output.size - start))
-            self.files[name] = output.fingerprint
-        done: torch.futures.Future = torch.futures.Future()
-        done.set_result(results)
-        return done
+def own_prefix(rank: int) -> str:
+    """How the key of a whole tensor begins if that rank's is not as rank 0's."""
+    return f"rank-{rank}/"
 
-    def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
-        metadata.storage_data = {result.index: result.storage_data for of_rank in results for result in of_rank}
-        self.files[INDEX] = write_file(self._folder / INDEX, pickle.dumps(metadata, protocol=4))
 
-    def prepare_local_plan(self, plan: dcp.SavePlan) -> dcp.SavePlan:
-        return plan
+def _is_written_by(rank: int, key: str, tensor: torch.Tensor) -> bool:
+    if not isinstance(tensor, DTensor):
+        return rank == 0 or key.startswith(own_prefix(rank))
+    places = zip(tensor.placements, tensor.device_mesh.get_coordinate() or (), strict=False)
+    return not any(placement.is_replicate() and at for placement, at in places)
 
-    def prepare_global_plan(self, plans: list[dcp.SavePlan]) -> list[dcp.SavePlan]:
-        return plans
 
-    def set_up_storage_writer(self, *args: Any, **kwargs: Any) -> None:
-        """It is ready."""
-
-    def reset(self, checkpoint_id: Any = None) -> None:
-        """It is used once."""
-
-    @classmethod
-    def validate_checkpoint_id(cls, checkpoint_id: Any) -> bool:
-        return True
+def _write_pieces(
+    folder: AnyPath, rank: int, plan: dcp.SavePlan, planner: dcp.SavePlanner
+) -> tuple[dict[str, Fingerprint], dict[MetadataIndex, Any]]:
+    """One tensor at a time is on the host. A new file starts every GiB, so that ranks can share the checking."""
+    files, places = {}, {}
+    for number, items in enumerate(pack(((item, _bytes(item)) for item in plan.items), FILE_BYTES)):
+        name = f"__{rank}_{number}_0.distcp"
+        with writing(folder / name) as output:
+            for item in items:
+                start = output.size
+                _write_tensor(planner.resolve_data(item), output)
+                places[item.index] = written_at(name, start, output.size - start)
+        files[name] = output.fingerprint
+    return files, places
 
 
 def _write_tensor(tensor: Any, output: Output) -> None:

@@ -1,13 +1,13 @@
 """Trying a folder before step 1, so that one that cannot take checkpoints does not fail hours into the run."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from lightning_safety.checkpoint.storage.drafts import Draft
-from lightning_safety.checkpoint.storage.folder import require_visible
 from lightning_safety.checkpoint.storage.paths import AnyPath
 from lightning_safety.checkpoint.storage.streams import write_file
+from lightning_safety.checkpoint.storage.visibility import remove_if_empty, require_visible
 from lightning_safety.distributed.host_group import HostGroup
 
 
@@ -54,7 +54,7 @@ def trial_draft(parent: AnyPath) -> Iterator[Draft]:
         with _needing(remedy):
             if isinstance(parent, Path):
                 for new in reversed([path for path in (parent, *parent.parents) if not path.exists()]):
-                    cleanup.callback(_remove_if_empty, new)
+                    cleanup.callback(remove_if_empty, new)
             draft = cleanup.enter_context(closing(Draft(parent / ".trial")))
             write_file(file := draft.folder / "file", b"trial")
         with _needing("Saves replace and delete files: allow both, in the bucket's policy and in the mount's options"):
@@ -69,8 +69,3 @@ def _needing(remedy: str) -> Iterator[None]:
         yield
     except OSError as error:
         raise OSError(f"{str(error.strerror or error).rstrip('.')}. {remedy}.") from error
-
-
-def _remove_if_empty(path: Path) -> None:
-    with suppress(OSError):
-        path.rmdir()
