@@ -9,7 +9,7 @@ from contextlib import ExitStack, closing, suppress
 from typing import Any
 
 from lightning.fabric.utilities.cloud_io import get_filesystem
-from lightning.pytorch import LightningDataModule, Trainer
+from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.trainer.states import TrainerFn
 
@@ -50,21 +50,25 @@ def _read_to_build(
         wanted = (*_ABOUT_THE_RUN, kind.CHECKPOINT_HYPER_PARAMS_NAME, kind.__qualname__)
         checkpoint = read_whole(path, lambda name: name in wanted, device=device_for(map_location))
     else:
-        unwanted = (*_FOR_A_RESUME, *DISPENSABLE)
-        checkpoint = read_whole(path, lambda name: name not in unwanted, device=device_for(map_location))
+        checkpoint = read_whole(path, lambda name: name in (*_ABOUT_THE_RUN, kind.CHECKPOINT_HYPER_PARAMS_NAME))
     if hparams_file is not None or checkpoint.get(kind.CHECKPOINT_HYPER_PARAMS_NAME) in arguments:
         return checkpoint  # all of them are replaced
     entries = kind.CHECKPOINT_HYPER_PARAMS_KEY, kind.CHECKPOINT_HYPER_PARAMS_TYPE
     return checkpoint | read_hyperparameters(path, *entries, arguments)
 
 
+def _read_for_module(module: LightningModule, given: Any, map_location: Any) -> dict[str, Any]:
+    unwanted = (*_ABOUT_THE_RUN, *_FOR_A_RESUME, *DISPENSABLE)
+    return read_whole(locate(given), lambda name: name not in unwanted, module, device=device_for(map_location))
+
+
 def _read_to_restore(strategy: Strategy, given: Any) -> dict[str, Any] | None:
     if (path := _ours(given)) is None:
         return None
     assert strategy.lightning_module is not None
-    trainer = strategy.lightning_module.trainer
+    module, trainer = strategy.lightning_module, strategy.lightning_module.trainer
     is_fitting = trainer.state.fn == TrainerFn.FITTING
-    checkpoint = read_whole(path, lambda name: is_fitting or name not in _FOR_A_RESUME, trainer.global_rank)
+    checkpoint = read_whole(path, lambda name: is_fitting or name not in _FOR_A_RESUME, module, trainer.global_rank)
     if ShardedPrecision.__name__ in checkpoint:
         checkpoint[type(strategy.precision_plugin).__qualname__] = checkpoint.pop(ShardedPrecision.__name__)
     if is_fitting:
@@ -140,7 +144,7 @@ def _save_file(write: Callable[[Any], None], given: Any) -> None:
     get_filesystem(beside).mv(beside, str(path))
 
 
-loading.route_load_from_checkpoint(_read_to_build)
+loading.route_load_from_checkpoint(_read_to_build, _read_for_module)
 loading.route_ckpt_path(_read_to_restore)
 loading.route_last(_choose_last)
 loading.route_single_file_saves(_save_file)

@@ -17,14 +17,16 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.optim import Optimizer
 
 from lightning_safety.checkpoint import finite
+from lightning_safety.checkpoint.base.exclusion import FrozenBase
 from lightning_safety.checkpoint.contents import OPTIMIZERS, WEIGHTS, Contents, digests, rank_file, take_apart
 from lightning_safety.checkpoint.hf.models import MODELS, canonical_names, describe_models
 from lightning_safety.checkpoint.hf.stored import set_aside, stream_in
 from lightning_safety.checkpoint.hyperparameters import without_unsavable
 from lightning_safety.checkpoint.interop.foreign import is_foreign, read_foreign
 from lightning_safety.checkpoint.interop.last import last_in
-from lightning_safety.checkpoint.load import read_checkpoint, some
+from lightning_safety.checkpoint.load import some
 from lightning_safety.checkpoint.optimizer import set_optimizer_state
+from lightning_safety.checkpoint.restore import read_checkpoint
 from lightning_safety.checkpoint.save import Saver
 from lightning_safety.checkpoint.storage.drafts import is_unfinished, sweep
 from lightning_safety.checkpoint.storage.latest import finished_requeue, require_same_checkpoint
@@ -50,8 +52,8 @@ class Checkpoints:
     This outlives a run, since a checkpoint can be saved after one, and is looked for before the next is set up.
     """
 
-    def __init__(self, in_background: bool) -> None:
-        self.in_background = in_background
+    def __init__(self, in_background: bool, excludes_base: bool = True) -> None:
+        self.in_background, self._base = in_background, FrozenBase() if excludes_base else None
         self.saver: Saver | None = None
         self._is_training = self._has_named_unsavable = False
         self._resume_state: ResumeState | None = None
@@ -87,6 +89,9 @@ class Checkpoints:
         assert self._resume_state is not None
         try_folders(self._trainer, self._hosts)
         self._non_finite_by_design = finite.by_design(self._module)
+        if self._base is not None and self._trainer.checkpoint_callbacks:
+            for line in self._base.prepare(self._module, self._hosts):
+                rank_zero_info(f"fsdp2_safe  {line}")
         self._is_training = True
         self._resume_state.start()
 
@@ -133,7 +138,10 @@ class Checkpoints:
             if rank == 0:
                 contents.files[MODELS] = json.dumps(self._describe_models()).encode()
 
-        self._hosts.each(collect)
+        with self._hosts.fail_together():
+            collect()
+        if self._base is not None:
+            self._base.leave_out(contents, self._module, self._hosts)
         goes_on = self._is_training and not (in_foreground or is_for_requeue(path))
         self.saver.save(path, contents, background=self.in_background and goes_on)
         if resumable and self._loaded_from is not None and supersedes(path, self._loaded_from):
@@ -157,8 +165,11 @@ class Checkpoints:
                 findings += finite.non_finite_rates(optimizers)
             return [some(findings)] if findings else []
 
-        if not (found := [summary for of_rank in self._hosts.each(look) for summary in of_rank]):
+        with self._hosts.fail_together():
+            own = look()
+        if not self._hosts.any([bool(own)])[0]:
             return True
+        found = [summary for of_rank in self._hosts.gather(own) for summary in of_rank]
         self.saver.wait()
         if self._is_training or self._hosts.first(lambda: is_taken(path)):
             raise finite.NonFiniteError(
@@ -247,7 +258,7 @@ class Checkpoints:
         if self._hosts.first(lambda: is_foreign(path)):
             self._loaded_from = None
             return foreign.with_our_loss_scale(read_foreign(path, module.state_dict(), self._hosts, strict, leave_out))
-        checkpoint = read_checkpoint(path, module.state_dict(), self._hosts, self._topology, strict, leave_out)
+        checkpoint = read_checkpoint(path, module, self._hosts, self._topology, strict, leave_out)
         if is_fitting:
             self._hosts.first(lambda: sweep(path.parent))
         self._loaded_from = path

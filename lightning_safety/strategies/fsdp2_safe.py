@@ -70,6 +70,7 @@ class FSDP2SafeStrategy(LaunchingStrategy):
         tensor_parallel_plan: Module patterns and their styles, such as ``"colwise"``, over the model's own plan.
         verify: Prove a split layout on a small twin of the model before the first step.
         async_checkpoint: Write checkpoints in the background.
+        exclude_frozen_parameters: Leave a frozen base out of checkpoints, where its own files still hold it.
         timeout: For every collective of every process group, in seconds or as a ``timedelta``.
         process_group_backend: By default NCCL on GPUs, and gloo on CPUs and for offloaded tensors.
     """
@@ -96,10 +97,12 @@ class FSDP2SafeStrategy(LaunchingStrategy):
         tensor_parallel_plan: Mapping[str, str] | None = None,
         verify: bool = True,
         async_checkpoint: bool = False,
+        exclude_frozen_parameters: bool = True,
         timeout: float | timedelta | None = default_pg_timeout,
         process_group_backend: str | None = None,
     ) -> None:
-        for name, switch in {"verify": verify, "async_checkpoint": async_checkpoint}.items():
+        saving = {"async_checkpoint": async_checkpoint, "exclude_frozen_parameters": exclude_frozen_parameters}
+        for name, switch in {"verify": verify, **saving}.items():
             if not isinstance(switch, bool):
                 raise ValueError(f"{name} must be True or False, not {switch!r}.")
         if loss_weighting not in ("token", "batch"):
@@ -123,7 +126,7 @@ class FSDP2SafeStrategy(LaunchingStrategy):
         self._loss_weighting, self._verify = loss_weighting, verify
         self._timeout, self._backend = as_timedelta(timeout), process_group_backend
         self._collectives = Collectives(tensor_parallel_size * context_parallel_size)
-        self._checkpoints = self._checkpoints_class(async_checkpoint)
+        self._checkpoints = self._checkpoints_class(async_checkpoint, exclude_frozen_parameters)
         self._until_teardown = ExitStack()
         self._stock_callbacks = StockCallbacks()
 

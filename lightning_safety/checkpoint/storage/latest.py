@@ -9,6 +9,7 @@ from lightning_safety.checkpoint.storage.drafts import is_unfinished
 from lightning_safety.checkpoint.storage.folder import follow, link_target
 from lightning_safety.checkpoint.storage.manifest import DATA_PATTERN, FOREIGN_REST, MANIFEST, Manifest
 from lightning_safety.checkpoint.storage.paths import AnyPath, Url, changed_at, is_taken, size_of
+from lightning_safety.checkpoint.storage.visibility import is_visible, look_again
 from lightning_safety.diagnosis.ranks import name_ranks
 from lightning_safety.distributed.host_group import HostGroup, ranks_by
 
@@ -21,6 +22,8 @@ def newest(folders: Iterable[AnyPath]) -> tuple[AnyPath | None, list[str]]:
     """
     whole: dict[AnyPath, Manifest] = {}
     damaged: dict[AnyPath, str] = {}
+    for folder in (folders := list(folders)):
+        look_again(folder)
     for path in sorted((path for folder in folders for path in folder.glob("[!.]*")), key=str):
         try:
             if _is_meant_as_checkpoint(path) and (manifest := Manifest.of(path)).resumable:
@@ -52,10 +55,15 @@ def finished_requeue(path: AnyPath) -> AnyPath | None:
 
 def require_same_checkpoint(path: AnyPath | None, hosts: HostGroup) -> None:
     """Each rank has looked for the checkpoint by itself. One that found none would start afresh, and all would hang."""
-    paths, identities = zip(*hosts.gather((path, _identity(path))), strict=True)
-    ranks = ranks_by(identities)
-    if len(ranks) == 1:
+    expected = hosts.first(lambda: _identity(path))
+    if expected is not None and path is not None:
+        with suppress(OSError):
+            is_visible(path)  # which waits until this machine has forgotten that it was missing
+    own = _identity(path)
+    if not hosts.any([own != expected])[0]:
         return
+    paths, identities = zip(*hosts.gather((path, own)), strict=True)
+    ranks = ranks_by(identities)
     findings = []
     for identity, group in ranks.items():
         its_path = paths[group[0]]

@@ -6,7 +6,8 @@ is none of its business, and Lightning's own code then runs as ever.
 
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial, wraps
 from typing import Any
@@ -35,16 +36,37 @@ class _AlreadyRead:
     checkpoint: Checkpoint
 
 
-def route_load_from_checkpoint(read: Callable[[Any, Any, Any, Any, Mapping[str, Any]], Checkpoint | None]) -> None:
-    """``read`` gets the class, the path, ``map_location``, ``hparams_file`` and the other keyword arguments."""
+def route_load_from_checkpoint(
+    read: Callable[[Any, Any, Any, Any, Mapping[str, Any]], Checkpoint | None],
+    read_rest: Callable[[LightningModule, Any, Any], Checkpoint],
+) -> None:
+    """``read`` gets the class, the path, ``map_location``, ``hparams_file`` and the other keyword arguments.
+
+    ``read_rest`` gets the module, the path and ``map_location``, once the module has its model.
+    """
+    on_built: ContextVar[Callable[[Any], None] | None] = ContextVar("on_built", default=None)
 
     def build(
         stock: Any, cls: Any, path: Any, /, map_location: Any, hparams_file: Any, *args: Any, **given: Any
     ) -> Any:
+        def complete(module: Any, hook: Callable[[Checkpoint], None], checkpoint: Checkpoint) -> None:
+            checkpoint.update(read_rest(module, path, map_location))
+            hook(checkpoint)
+
+        def watch(module: Any) -> None:
+            until_loaded.enter_context(intercepted(module, "on_load_checkpoint", partial(complete, module)))
+
         checkpoint = read(cls, path, map_location, hparams_file, given)
-        return stock(
-            cls, path if checkpoint is None else _AlreadyRead(checkpoint), map_location, hparams_file, *args, **given
-        )
+        with ExitStack() as until_loaded:
+            until_loaded.callback(on_built.reset, on_built.set(None if checkpoint is None else watch))
+            source = path if checkpoint is None else _AlreadyRead(checkpoint)
+            return stock(cls, source, map_location, hparams_file, *args, **given)
+
+    def meet(stock: Any, method: str, module: Any, *args: Any) -> bool:
+        """The first that Lightning does with the module that it has built is to ask for ``configure_model``."""
+        if (watch := on_built.get()) is not None:
+            watch(module)
+        return stock(method, module, *args)
 
     def load(stock: Any, source: Any, *args: Any, **kwargs: Any) -> Checkpoint:
         return source.checkpoint if isinstance(source, _AlreadyRead) else stock(source, *args, **kwargs)
@@ -52,6 +74,7 @@ def route_load_from_checkpoint(read: Callable[[Any, Any, Any, Any, Mapping[str, 
     in_both(LightningModule, lambda kind: _wrap(_file_of(kind), "_load_from_checkpoint", build))
     in_both(LightningDataModule, lambda kind: _wrap(_file_of(kind), "_load_from_checkpoint", build))
     in_both(LightningModule, lambda kind: _wrap(_file_of(_file_of(kind)._load_from_checkpoint), "pl_load", load))
+    in_both(LightningModule, lambda kind: _wrap(_file_of(_file_of(kind)._load_from_checkpoint), "is_overridden", meet))
 
 
 def route_ckpt_path(read: Callable[[Strategy, Any], Checkpoint | None]) -> None:

@@ -8,7 +8,6 @@ from typing import Any, BinaryIO
 import torch
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
-from torch.distributed.checkpoint.storage import WriteResult
 from torch.distributed.tensor import DTensor
 
 as_plain_tensors = torch._C.DisableTorchFunctionSubclass
@@ -59,9 +58,9 @@ def save_archive(tensor: torch.Tensor, stream: Any) -> None:
         archive.write_end_of_file()
 
 
-def written_at(piece: MetadataIndex, file: str, offset: int, length: int) -> WriteResult:
+def written_at(file: str, offset: int, length: int) -> Any:
     """The entry for the index by which ``FileSystemReader`` finds a piece."""
-    return WriteResult(piece, length, _StorageInfo(file, offset, length))
+    return _StorageInfo(file, offset, length)
 
 
 def place_of(index: Metadata, piece: MetadataIndex) -> tuple[str, int, int]:
