@@ -23,6 +23,11 @@ def is_adapted_layer(module: object) -> bool:
     return _is_a(module, "peft.tuners.tuners_utils", "BaseTunerLayer")
 
 
+def is_for_bitsandbytes(layer: object) -> bool:
+    """Whether the adapted layer expects a ``Params4bit`` when it merges, and leaves a new one."""
+    return any(kind.__module__.startswith("peft.") and kind.__module__.endswith(".bnb") for kind in type(layer).__mro__)
+
+
 def is_wrapper(module: object) -> bool:
     """Whether unloading takes it out of the model: an adapted layer, or one of ``modules_to_save``."""
     return is_adapted_layer(module) or _is_a(module, "peft.utils.other", "AuxiliaryTrainingWrapper")

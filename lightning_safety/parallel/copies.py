@@ -20,6 +20,8 @@ from lightning_safety.compat.torch.sharding import fsdp
 from lightning_safety.compat.torch.sharding.dtensor import full
 from lightning_safety.compat.torch.sharding.foreach import take_mixed_lists
 from lightning_safety.distributed.sync_check import Message, Phase, RanksOutOfStep, sync_check
+from lightning_safety.parallel.four_bit import layers
+from lightning_safety.parallel.four_bit.packed import packed_in
 from lightning_safety.parallel.plan.structure import has_forward
 from lightning_safety.parallel.runtime.cache import watch_calls
 from lightning_safety.parallel.runtime.session import Session
@@ -41,6 +43,9 @@ def allow_copies(before: Snapshot, session: Session) -> None:
     """Have ``copy.deepcopy`` leave out all that has been done to these parts since the snapshot."""
     take_mixed_lists()
     for part, (kind, was) in before.items():
+        if packed_in(part):  # its weights stay in 4 bits
+            kind, attributes = layers.unsplit(part)
+            was = was | attributes
         undo = {name: was.get(name, _ABSENT) for name, now in vars(part).items() if now is not was.get(name, _ABSENT)}
         if undo or next(part.parameters(), None) is not None:
             vars(part)["__deepcopy__"] = _Copier(part, kind, undo, isinstance(part, FSDPModule), session)
@@ -67,6 +72,8 @@ class _Copier:
         with self._as_it_was():
             twin = copy.deepcopy(self.module, memo)
         undo = {"forward": vars(twin).get("forward", _ABSENT)}
+        if layers.goes_around(self.module):
+            layers.go_around(twin)
         if memo[id(_OUTERMOST)] is self:
             del memo[id(_OUTERMOST)]
             watch_calls(twin, states={}, announce=lambda _: None)  # it keeps packed documents apart, like the original

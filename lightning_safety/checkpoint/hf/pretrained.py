@@ -15,9 +15,13 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import nn
 
-from lightning_safety.checkpoint.hf.stored import StoredParameter
+from lightning_safety.checkpoint.hf import quantized
+from lightning_safety.checkpoint.hf.stored import StoredParameter, read_as
 from lightning_safety.checkpoint.load import some
+from lightning_safety.compat.torch.regions import Region
+from lightning_safety.compat.transformers import quantization
 from lightning_safety.compat.transformers import weights as hf
+from lightning_safety.parallel.transforms.quantize import SUPPORTED
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -41,10 +45,12 @@ def from_pretrained(name_or_folder: str | os.PathLike, *, auto_class: Any = None
         auto_class: Such as ``AutoModelForSequenceClassification``. By default the model has the head that it was saved
             with, and one that was saved without becomes a causal language model.
         **options: Those of transformers' ``from_pretrained``, such as ``dtype``, ``attn_implementation``, ``revision``
-            or a field of the config. ``dtype`` defaults to that of the stored weights.
+            or a field of the config. ``dtype`` defaults to that of the stored weights. With
+            ``quantization_config=BitsAndBytesConfig(load_in_4bit=True)``, stacked experts are quantized too.
 
     Raises:
-        ValueError: If weights are missing from the files, other than those of a new head.
+        ValueError: If weights are missing from the files, other than those of a new head, or if the strategy
+            cannot train a model of this quantizer.
     """
     from transformers import AutoConfig
 
@@ -53,18 +59,25 @@ def from_pretrained(name_or_folder: str | os.PathLike, *, auto_class: Any = None
     hub = {key: options[key] for key in (*HUB_OPTIONS, "trust_remote_code") if key in options}
     saved = options.get("config") or AutoConfig.from_pretrained(name, **hub)
     auto_class = auto_class or _default_class(saved)
-    is_quantized = options.get("quantization_config") or getattr(saved, "quantization_config", None)
-    if _streaming.get() and not is_quantized and (files := _weight_files(name, _hub_options(options))):
+    settings = quantization.stored_settings(saved) or options.get("quantization_config")
+    method = settings and quantization.method(settings)
+    is_plain_or_4_bit = method in (None, quantization.FOUR_BITS)
+    if _streaming.get() and not is_plain_or_4_bit and quantization.stays(settings, options.get("quantization_config")):
+        raise ValueError(f"{name} would be quantized with {method}. {SUPPORTED}")
+    if _streaming.get() and is_plain_or_4_bit and (files := _weight_files(name, _hub_options(options))):
         options = {key: options[key] for key in options if key not in PLACEMENT_OPTIONS}  # the strategy places weights
+        options.pop("quantization_config", None)
         with torch.device("cpu"):
-            return _meta_model(name, files, auto_class, saved.architectures, dtype, options).train()
+            return _meta_model(name, files, auto_class, saved.architectures, dtype, settings, options).train()
     if _streaming.get():
-        reason = "is loaded with a quantization_config" if is_quantized else "has no safetensors files"
+        reason = "has no safetensors files" if is_plain_or_4_bit else "is loaded with a quantization_config"
         log.warning(f"{name} {reason}, so every rank loads the whole model before it is sharded.")
     model, report = auto_class.from_pretrained(
         name, output_loading_info=True, **{hf.dtype_argument(): dtype}, **options
     )
     _require_weights(name, model, saved.architectures, report["missing_keys"])
+    if method == quantization.FOUR_BITS and not model.hf_quantizer.pre_quantized:
+        quantized.mark_loaded_experts(model, quantization.as_object(settings))
     return model.train()
 
 
@@ -105,8 +118,15 @@ def _weight_files(name: str, hub: Mapping[str, Any]) -> list[str]:
 
 
 def _meta_model(
-    name: str, files: list[str], auto_class: Any, saved_as: list[str] | None, dtype: Any, options: dict[str, Any]
+    name: str,
+    files: list[str],
+    auto_class: Any,
+    saved_as: list[str] | None,
+    dtype: Any,
+    four_bit: Any,
+    options: dict[str, Any],
 ) -> "PreTrainedModel":
+    """``four_bit`` is the ``quantization_config``, if there is one."""
     from transformers import AutoConfig, GenerationConfig
 
     hub = _hub_options(options)
@@ -134,8 +154,14 @@ def _meta_model(
                 "Leave it out, or load the whole model with transformers' own from_pretrained."
             ) from None
         raise
-    sources = hf.sources_by_name(model, stored, key_mapping)
-    _attach(name, model, saved_as, sources, hf.float32_names(model, model.state_dict(), dtype), may_differ)
+    folder = quantized.Folder(stored)
+    sources = hf.sources_by_name(model, folder.stored, key_mapping)
+    in_float32 = hf.float32_names(model, model.state_dict(), dtype)
+    _attach(name, model, saved_as, folder.oriented(model, sources), in_float32, may_differ)
+    if four_bit and folder.is_in_4_bits:
+        folder.mark(model, sources, quantization.as_object(four_bit))
+    elif four_bit:
+        quantized.mark_stored(model, quantization.as_object(four_bit))
     if model.can_generate():
         with suppress(OSError):  # without the file, the model keeps what it made of its config
             model.generation_config = GenerationConfig.from_pretrained(name, **hub)
@@ -162,10 +188,10 @@ def _contents(file: str) -> dict[str, hf.Source]:
     return {key: (meta, partial(_read, file, key)) for key, meta in metas.items()}
 
 
-def _read(file: str, key: str) -> torch.Tensor:
+def _read(file: str, key: str, region: Region = ()) -> torch.Tensor:
     """A view of the file, so only the pages that are used get read. They are let go with the tensor."""
     with safe_open(file, framework="pt") as stream:
-        return stream.get_tensor(key)
+        return stream.get_tensor(key)[region]
 
 
 def _attach(
@@ -199,7 +225,7 @@ def _attach(
     for group in groups:
         old, read = tensors[group[0]], next((reads[key] for key in group if key in reads), None)
         if read is not None and isinstance(old, nn.Parameter):
-            _assign(model, group, StoredParameter.like(old, partial(_cast, read, old.dtype)))
+            _assign(model, group, StoredParameter.like(old, partial(read_as, read, old.dtype)))
         elif read is not None:
             old.copy_(read())
 
@@ -218,10 +244,6 @@ def _assign(model: nn.Module, names: list[str], parameter: nn.Parameter) -> None
     for name in names:
         owner, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(owner), attribute, parameter)
-
-
-def _cast(read: hf.Read, dtype: torch.dtype) -> torch.Tensor:
-    return read().to(dtype)
 
 
 def _require_weights(name: str, model: "PreTrainedModel", saved_as: list[str] | None, missing: Collection[str]) -> None:

@@ -1,6 +1,7 @@
 """Parameters whose values are still in their files, and how they get from there into shards."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,11 +9,14 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from lightning_safety.checkpoint.load import some
-from lightning_safety.checkpoint.storage.shards import fill
-from lightning_safety.compat.torch.checkpoint import SHALLOW_COPY_TEST, as_plain_tensors
-from lightning_safety.compat.transformers.weights import Read
+from lightning_safety.compat.torch.checkpoint import SHALLOW_COPY_TEST, as_plain_tensors, local_region
+from lightning_safety.compat.torch.regions import Read, Region
+from lightning_safety.compat.torch.sharding.dtensor import local
+from lightning_safety.parallel.four_bit.adoption import adopt
+from lightning_safety.parallel.four_bit.marks import mark_of, set_mark
 
 CPU = torch.device("cpu")
+_AT_ONCE = 2**26  # bytes of a file that are mapped into memory to fill a shard
 
 _CASTS = {"to", "float", "double", "half", "bfloat16", "cpu"}
 _VIEWS = {"data", "detach"}
@@ -64,9 +68,8 @@ class StoredParameter(nn.Parameter):
         if name in _VIEWS and not args:
             return (self.like(self, self.read, base=self),)
         if name in _CASTS and (cast := func(torch.empty(0, dtype=self.dtype, device=CPU), *args, **kwargs)).is_cpu:
-            read = self.read
             meta = torch.empty(self.shape, dtype=cast.dtype, device="meta")
-            return (self if cast.dtype == self.dtype else self.like(meta, lambda: read().to(cast.dtype)),)
+            return (self if cast.dtype == self.dtype else self.like(meta, partial(read_as, self.read, cast.dtype)),)
         if name == "data" and isinstance(new := args[0], StoredParameter) and new._is_unread():  # Module.to() does this
             with as_plain_tensors():
                 self.data, self.read = new, new.read
@@ -77,18 +80,25 @@ class StoredParameter(nn.Parameter):
         return self.base is None or (isinstance(self.base, StoredParameter) and self.base._is_unread())
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "StoredParameter":
-        return memo.setdefault(id(self), self.like(self, self.read))
+        twin = memo.setdefault(id(self), self.like(self, self.read))
+        if mark := mark_of(self):
+            set_mark(twin, mark)
+        return twin
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         _load(self)
         return self.__reduce_ex__(protocol)
 
 
+def read_as(read: Read, dtype: torch.dtype, region: Region = ()) -> torch.Tensor:
+    return read(region).to(dtype)
+
+
 def _load(tensor: Any) -> None:
     if not isinstance(tensor, StoredParameter):
         return
     _load(tensor.base)
-    values = tensor.read().clone() if tensor.base is None else tensor.base.detach()
+    values = tensor.read().clone(memory_format=torch.contiguous_format) if tensor.base is None else tensor.base.detach()
     _become(tensor, values)
 
 
@@ -100,7 +110,11 @@ def _become(parameter: torch.Tensor, values: torch.Tensor) -> None:
 
 
 def set_aside(module: nn.Module) -> dict[str, Read]:
-    """How to read each stored parameter, by name. They are left as plain meta parameters, ready to be sharded."""
+    """How to read each stored parameter, by name. They are left as plain meta parameters, ready to be sharded.
+
+    So are the weights that bitsandbytes has quantized. Sharding fills all 4-bit weights by itself.
+    """
+    adopt(module)
     reads = {}
     for name, parameter in module.named_parameters():
         if isinstance(parameter, StoredParameter) and not parameter._is_unread():
@@ -108,7 +122,7 @@ def set_aside(module: nn.Module) -> dict[str, Read]:
         if isinstance(parameter, StoredParameter):
             reads[name] = parameter.read
     tensors = [*module.named_parameters(), *module.named_buffers()]
-    if empty := [name for name, tensor in tensors if tensor.is_meta and name not in reads]:
+    if empty := [name for name, tensor in tensors if tensor.is_meta and name not in reads and not _is_4_bit(tensor)]:
         raise ValueError(
             f"These tensors are on the meta device, so they have no values to train from: {some(empty)}. Load the "
             "model with lightning_safety.from_pretrained in configure_model, or build it on the CPU."
@@ -118,12 +132,27 @@ def set_aside(module: nn.Module) -> dict[str, Read]:
     return reads
 
 
+def _is_4_bit(tensor: torch.Tensor) -> bool:
+    return (mark := mark_of(tensor)) is not None and mark.has_source
+
+
 def stream_in(module: nn.Module, reads: Mapping[str, Read], device: torch.device) -> None:
     """Give each of the now sharded parameters memory on ``device``, and this rank's part of its values."""
     # Nothing brings a weight that is not sharded from the host, so it lives where the model computes.
     computing = next((p.device_mesh.device_type for p in module.parameters() if isinstance(p, DTensor)), device)
-    for name, read in reads.items():
-        parameter = module.get_parameter(name)
-        home = device if isinstance(parameter, DTensor) else computing
-        shard = fill(torch.empty_like(parameter.detach(), device=home), read())
-        _become(parameter, shard)
+    for name, parameter in module.named_parameters(remove_duplicate=False):
+        if name in reads:  # which a packed weight's new names are not
+            home = device if isinstance(parameter, DTensor) else computing
+            _become(parameter, _filled(torch.empty_like(parameter.detach(), device=home), reads[name]))
+
+
+def _filled(shard: torch.Tensor, read: Read) -> torch.Tensor:
+    """Only the shard's region is read, and of that a few rows or experts at a time."""
+    if not (shard.ndim and local(shard).numel()):
+        return shard if shard.ndim else shard.copy_(read())
+    first, *others = local_region(shard)
+    start, step = first.start or 0, max(1, _AT_ONCE * len(shard) // (shard.numel() * shard.itemsize))
+    for piece in local(shard).split(step):
+        piece.copy_(read((slice(start, start + len(piece)), *others)))
+        start += step
+    return shard

@@ -43,10 +43,6 @@ def setting(config: Any, name: str) -> Any:
         return vars(config).get(name)
 
 
-def is_quantized(model: Any) -> bool:
-    return getattr(model, "hf_quantizer", None) is not None or getattr(model, "is_quantized", False)
-
-
 def is_block(module: nn.Module, model: Any) -> bool:
     """Whether ``model`` regards the module as one of its layers."""
     listed = type(module).__name__ in (model._no_split_modules or ())

@@ -6,15 +6,16 @@ Version 4 renames keys. Version 5 also fuses, splits and transposes tensors.
 import copy
 import inspect
 import re
-from collections.abc import Callable, Iterable, Mapping
-from functools import partial
+from collections.abc import Iterable, Mapping
+from functools import lru_cache, partial
 from importlib.metadata import version
 from importlib.util import find_spec
 from typing import Any
 
 import torch
 
-Read = Callable[[], torch.Tensor]
+from lightning_safety.compat.torch.regions import Read, Region, RegionTracer
+
 Source = tuple[torch.Tensor, Read]  # a meta tensor of the right shape and type, and how to get its values
 # Arguments of from_pretrained that mean nothing to a model that is built from its config.
 LOADER_OPTIONS = ("low_cpu_mem_usage", "name_or_path", "use_safetensors", "weights_only", "_commit_hash", "_from_auto")
@@ -65,20 +66,24 @@ def _converted(
     # Converters look at the model's shapes, and by the time they run the user may have wrapped it.
     untouched = copy.deepcopy(model) if parts else None
 
-    def convert(name: str, on_meta: bool) -> dict[str, torch.Tensor]:
+    def convert(name: str, tracer: RegionTracer | None = None) -> dict[str, torch.Tensor]:
         converter: Any = copy.deepcopy(next(rule for rule in converters if parts[name][0][1] in rule.source_patterns))
         for key, pattern in parts[name]:
             meta, read = stored[key]
-            converter.add_tensor(name, key, pattern, meta.clone if on_meta else read)
+            converter.add_tensor(name, key, pattern, partial(tracer.follow, meta.clone(), read) if tracer else read)
         made = converter.convert(name, model=untouched, config=model.config)
         return {target: value[0] if isinstance(value, list) else value for target, value in made.items()}
 
-    def read_converted(name: str, target: str) -> torch.Tensor:
-        return convert(name, on_meta=False)[target]
+    latest = lru_cache(maxsize=1)(convert)  # a weight is read in pieces
+
+    def read_converted(name: str, target: str, region: Region = ()) -> torch.Tensor:
+        return latest(name)[target][region]
 
     for name in parts:
-        for target, meta in convert(name, on_meta=True).items():
-            sources[target] = (meta, partial(read_converted, name, target))
+        with RegionTracer() as tracer:
+            metas = convert(name, tracer)
+        for target, meta in metas.items():
+            sources[target] = (meta, tracer.read_of(meta) or partial(read_converted, name, target))
     return sources
 
 

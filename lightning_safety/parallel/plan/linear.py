@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from lightning_safety.parallel.four_bit.packed import packed_in
 from lightning_safety.parallel.plan import traits
 from lightning_safety.parallel.plan.anatomy import names_in_forward
 
@@ -51,7 +52,8 @@ def features(projection: nn.Module) -> tuple[int, int] | None:
     """The output and the input width of a linear layer. None for any other module."""
     if (kind := linear_kind(projection)) is None:
         return None
-    shape = base_layer(projection).weight.shape
+    packed = packed_in(base_layer(projection)).get("weight")
+    shape = packed.shape if packed else base_layer(projection).weight.shape
     return shape[kind.output_dim], shape[1 - kind.output_dim]
 
 
@@ -74,8 +76,7 @@ def split_dims(module: nn.Module, dim: int) -> dict[nn.Parameter, int | None]:
     for path, parameter in module.named_parameters():
         affected = _lora_half(path) in (None, "ba"[dim]) and dim < parameter.ndim
         dims[parameter] = dim if affected else None
-    if kind := linear_kind(module):
-        layer = base_layer(module)
+    if (kind := linear_kind(module)) and not packed_in(layer := base_layer(module)):
         dims[layer.weight] = dim ^ kind.output_dim
         dims |= {getattr(layer, name): None if dim else 0 for name in kind.per_output}
     return dims

@@ -4,7 +4,9 @@ from collections.abc import Iterable
 
 from torch import nn
 
+from lightning_safety.compat.transformers.models import find_models
 from lightning_safety.distributed.topology import Topology
+from lightning_safety.parallel.four_bit.marks import mark_of, marked, stacked_experts
 from lightning_safety.parallel.options import Options
 from lightning_safety.parallel.plan.branches import Branch
 from lightning_safety.parallel.plan.float8 import describe_float8
@@ -27,6 +29,7 @@ def describe(module: nn.Module, plan: Plan, topology: Topology, options: Options
     )
     if count := sum(parameter.numel() for parameter in plan.float32):
         lines[-1] += f", but for {count:,} that transformers keeps in float32, which every rank holds whole"
+    lines += _describe_four_bit(module)
     if options.float8:
         lines.append(describe_float8([block for stack in plan.stacks for block in stack.blocks], options))
     return lines
@@ -60,6 +63,27 @@ def describe_stacks(plan: Plan, options: Options) -> list[str]:
         if any(plan.tiled for plan in split.blocks):
             parts.append("MLP in tiles")
         lines.append(f"{name.rpartition('.')[0] or stack.title}: {', '.join(parts)}")
+    return lines
+
+
+def _describe_four_bit(module: nn.Module) -> list[str]:
+    lines = []
+    for model in find_models(module) or [module]:
+        if not (marks := [mark for *_, mark in marked(model)]):
+            continue
+        kinds = {mark.format.quant_type.upper() + " with double quantization" * mark.format.double for mark in marks}
+        dtypes = {str(mark.format.compute_dtype).removeprefix("torch.") for mark in marks if len(mark.shape) == 2}
+        line = f"4 bits: {sum(mark.shape.numel() for mark in marks):,} weights in {' and '.join(sorted(kinds))}"
+        line += "".join(f", bnb_4bit_compute_dtype {dtype}" for dtype in sorted(dtypes))
+        stacks = list(map(model.get_parameter, stacked_experts(model)))
+        if count := sum(stack.numel() for stack in stacks if mark_of(stack)):
+            line += f"; {count:,} of them in stacked experts"
+        if count := sum(stack.numel() for stack in stacks if not mark_of(stack)):
+            line += (
+                f"; {count:,} weights of stacked experts are NOT quantized. transformers leaves them so, whereas "
+                "lightning_safety.from_pretrained quantizes those of a 16-bit model that llm_int8_skip_modules omits"
+            )
+        lines.append(line)
     return lines
 
 

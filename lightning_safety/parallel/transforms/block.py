@@ -20,7 +20,8 @@ from lightning_safety.parallel.transforms.fsdp import gather_for_inference, plac
 from lightning_safety.parallel.transforms.long_context.ends import defer_ends
 from lightning_safety.parallel.transforms.long_context.tiles import tile_mlps
 from lightning_safety.parallel.transforms.precision import cast_input
-from lightning_safety.parallel.transforms.recompute import recompute, take_over_from_model
+from lightning_safety.parallel.transforms.quantize import pack_weights
+from lightning_safety.parallel.transforms.recompute import is_recomputed, recompute, take_over_from_model
 from lightning_safety.parallel.transforms.sequence import SequenceSplit, join_model_outputs, split_sequence
 from lightning_safety.parallel.transforms.tensor import connect_projections, split_weights
 from lightning_safety.parallel.transforms.ulysses import split_attention
@@ -29,7 +30,7 @@ from lightning_safety.parallel.wrapping import wrap
 
 log = logging.getLogger(__name__)
 
-# Each may change a block's submodules, or put others in their place, as quantization does. It finds the block whole, on
+# Each may change a block's submodules, or put others in their place, as float8 does. It finds the block whole, on
 # the device, with rank 0's values or on the meta device, and the block is split and sharded afterwards.
 CONVERSIONS: list[Callable[[BlockPlan, Options], None]] = [convert_to_float8]
 
@@ -45,6 +46,7 @@ def transform_stack(
         take_over_from_model(stack)
     for plan in plans.blocks:
         block, is_first, is_last = plan.block, plan is plans.blocks[0], plan is plans.blocks[-1]
+        pack_weights(block, options, left_out, partial(is_recomputed, block, stack, state, options))
         place((parameter for parameter in block.parameters() if parameter not in left_out), mesh, options)
         for convert in CONVERSIONS:
             convert(plan, options)

@@ -19,6 +19,7 @@ from lightning_safety.parallel.plan.linear import base_layer, biases, linear_kin
 from lightning_safety.parallel.plan.tensor_parallel.styles import GATHER_OUTPUT, SPLIT_INPUT
 from lightning_safety.parallel.runtime.state import ForwardState
 from lightning_safety.parallel.transforms.experts import divide_experts
+from lightning_safety.parallel.transforms.quantize import split_columns
 from lightning_safety.parallel.wrapping import Forward, Wrapper, standing_in
 
 
@@ -46,6 +47,7 @@ def split_weights(plan: BlockPlan, left_out: Set[nn.Parameter], mesh: Mesh) -> W
         dims |= split_dims(projection := plan.block.get_submodule(path), style.dim)
         if style.dim == 1:  # every rank adds the bias before their outputs are summed
             summed.update(biases(projection))
+            dims |= split_columns(base_layer(projection), mesh.tensor)
 
     slots = {
         (module, name): parameter

@@ -1,5 +1,9 @@
 """PEFT's merging and unloading on a sharded model. PEFT does the arithmetic, on one whole layer at a time."""
 
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -7,10 +11,19 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from lightning_safety.checkpoint.hf.sharded.gathering import Ranks, whole
-from lightning_safety.compat.peft import hand_on_hooks, is_unloaded, is_wrapper
+from lightning_safety.compat import bitsandbytes
+from lightning_safety.compat.peft import hand_on_hooks, is_for_bitsandbytes, is_unloaded, is_wrapper
 from lightning_safety.compat.torch.sharding.dtensor import local, own_part
 from lightning_safety.compat.transformers.models import is_model
+from lightning_safety.parallel.four_bit.loading import pack_into
+from lightning_safety.parallel.four_bit.marks import Mark, oriented, quantize
+from lightning_safety.parallel.four_bit.packed import Packed, entries, packed_in, tensors_of
 from lightning_safety.parallel.wrapping import Forward, wrap, wrappers_of
+
+_ROUNDED = (
+    "Merging into a 4-bit weight rounds the sum to 4 bits, which loses part of what the adapter has learned. "
+    "`lightning-safety export --merge` does not round it."
+)
 
 
 def on_all_ranks(ranks: Ranks, tuner: Any, stock: Forward, /, *args: Any, **kwargs: Any) -> Any:
@@ -48,7 +61,7 @@ def on_whole_weights(ranks: Ranks, layer: nn.Module, stock: Forward, /, *args: A
         (owner, name): shard
         for owner in layer.modules()
         for name, shard in owner.named_parameters(recurse=False)
-        if isinstance(shard, DTensor)
+        if isinstance(shard, DTensor) and not any(name in entries(packed) for packed in packed_in(owner))
     }
     if not shards:  # an outer layer has made them whole
         return stock(*args, **kwargs)
@@ -57,9 +70,41 @@ def on_whole_weights(ranks: Ranks, layer: nn.Module, stock: Forward, /, *args: A
         for (owner, name), shard in shards.items():
             owner.register_parameter(name, wholes[shard])
         try:
-            return stock(*args, **kwargs)
+            with ExitStack() as stack:
+                for owner in layer.modules():
+                    for name in packed_in(owner):
+                        stack.enter_context(_unpacked(owner, name, is_for_bitsandbytes(layer)))
+                return stock(*args, **kwargs)
         finally:
             for (owner, name), shard in shards.items():
                 local(shard).copy_(own_part(getattr(owner, name), shard))
                 torch.autograd.graph.increment_version(shard)
                 owner.register_parameter(name, shard)
+
+
+@contextmanager
+def _unpacked(owner: nn.Module, name: str, for_bitsandbytes: bool) -> Iterator[None]:
+    """Within the block a 4-bit weight is a whole parameter. What PEFT makes of it is quantized anew."""
+    packed, (codes, scales, state) = packed_in(owner)[name], tensors_of(owner, name)
+    form, shape, parameters = packed.format, torch.Size(packed.shape), vars(owner)["_parameters"]
+    tensors, unsplit = (whole(codes), whole(scales), state), Packed.whole(form, shape)
+    values = unsplit.dequantize(*tensors, form.dtype)
+    if for_bitsandbytes:
+        parameters[name] = given = bitsandbytes.as_parameter(unsplit.quantized(*tensors), form, shape)
+    else:
+        parameters[name] = given = nn.Parameter(oriented(values.to(torch.float32, copy=True), owner, form), False)
+    try:
+        yield
+    finally:
+        result = parameters.pop(name)
+    if for_bitsandbytes:
+        quantized = None if result is given else bitsandbytes.take_apart(result)[0]
+    elif not (merged := oriented(result.detach(), owner, form)).equal(values.to(merged)):
+        warnings.warn(_ROUNDED, stacklevel=1)
+        quantized = quantize(merged, form)
+    else:
+        quantized = None
+    if quantized is not None:
+        state.copy_(pack_into(codes, scales, Mark.of(quantized, form, shape)))
+        torch.autograd.graph.increment_version([codes, scales])
+        packed_in(owner)[name] = replace(packed, is_as_loaded=False)

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from lightning_safety.checkpoint.hf.models import config_files, tied_copies
+from lightning_safety.checkpoint.hf.quantized import dequantized
 from lightning_safety.checkpoint.hf.sharded.gathering import Ranks, stand_in
 from lightning_safety.checkpoint.hf.weight_files import Tensors, Weights, write_json, write_weights
 from lightning_safety.compat.intercept import intercepted
@@ -62,6 +63,7 @@ def _save_model(model: Any, stock: Forward, options: dict[str, Any], state: Tens
 
     left_out = {name for name, first in tied_copies(model).items() if first in state} | {*hf.never_saved(model)}
     weights = Weights({name: stand_in(value) for name, value in state.items() if name not in left_out}, read)
+    weights = dequantized(weights)
     if options.get("save_original_format", True):
         weights.as_stored = partial(hf.as_stored, model)
     limit = convert_file_size_to_int(options.get("max_shard_size") or hf.save_parameters()["max_shard_size"].default)
