@@ -18,6 +18,7 @@ from lightning_safety.parallel.transforms.compile import check_compiler
 from lightning_safety.parallel.transforms.float8 import check_float8
 from lightning_safety.parallel.transforms.fsdp import check_weights, place_buffers, shard_root
 from lightning_safety.parallel.transforms.precision import match_dtypes
+from lightning_safety.parallel.transforms.quantize import four_bit_weights_follow, pack_weights
 
 
 def parallelize(module: nn.Module, mesh: Mesh, options: Options, original: Original | None = None) -> Session:
@@ -37,8 +38,11 @@ def parallelize(module: nn.Module, mesh: Mesh, options: Options, original: Origi
     match_dtypes(module, plan, mesh.device, options)
     announce = cache(lambda line: original or rank_zero_info(f"fsdp2_safe  {line}"))
     watch_calls(module, runtime.states, announce, unpadded={each.stack for each in plan.stacks if each.drops_padding})
-    for stack in plan.stacks:
-        transform_stack(stack, plan.shared | plan.replicated, runtime, mesh, options)
-    for model in fused:
-        fuse_loss(model, mesh, options)
-    return Session(shard_root(module, plan, mesh, options), runtime, mesh, options, summary)
+    with four_bit_weights_follow(module, mesh, options):
+        for stack in plan.stacks:
+            transform_stack(stack, plan.shared | plan.replicated, runtime, mesh, options)
+        pack_weights(module, options)
+        for model in fused:
+            fuse_loss(model, mesh, options)
+        root = shard_root(module, plan, mesh, options)
+    return Session(root, runtime, mesh, options, summary)

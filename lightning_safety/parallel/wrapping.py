@@ -43,6 +43,7 @@ def around(module: nn.Module, method: str = "forward") -> Callable[[Wrapper], No
 @contextmanager
 def standing_in(tensors: Mapping[tuple[nn.Module, str], Tensor]) -> Iterator[None]:
     """Have modules find these tensors under their parameters' names, without FSDP or the optimizer noticing."""
+    earlier = {(module, name): vars(module)[name] for module, name in tensors if name in vars(module)}
     for (module, name), tensor in tensors.items():
         vars(module)[name] = tensor
     try:
@@ -50,6 +51,8 @@ def standing_in(tensors: Mapping[tuple[nn.Module, str], Tensor]) -> Iterator[Non
     finally:
         for module, name in tensors:
             del vars(module)[name]
+        for (module, name), tensor in earlier.items():
+            vars(module)[name] = tensor
 
 
 class Signature:

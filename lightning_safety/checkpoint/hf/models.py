@@ -13,6 +13,7 @@ from torch.distributed.fsdp import FSDPModule
 
 from lightning_safety.compat.peft import is_adapted_layer, is_peft_model, is_unloaded
 from lightning_safety.compat.transformers.models import is_model, named_models
+from lightning_safety.compat.transformers.quantization import without_settings
 from lightning_safety.compat.transformers.weights import dtype_argument, loaded_revision
 
 MODELS = "models.json"
@@ -71,12 +72,12 @@ def _unsharded_class(model: Any) -> type:
 def config_files(model: Any) -> dict[str, Any]:
     """The contents of the JSON files that go with a model's weights, by name."""
     sizes: Counter[torch.dtype] = Counter()
-    for parameter in model.parameters():
+    for parameter in filter(torch.is_floating_point, model.parameters()):
         sizes[parameter.dtype] += parameter.numel()
     # Master weights are exported as they are, and transformers would round them to the type that the config names.
     trained = {parameter.dtype for parameter in model.parameters() if parameter.requires_grad}
     dtype = max(trained or sizes, key=sizes.__getitem__)
-    config = with_dtype(json.loads(model.config.to_json_string()), str(dtype).removeprefix("torch."))
+    config = with_dtype(without_settings(json.loads(model.config.to_json_string())), str(dtype).removeprefix("torch."))
     files = {"config.json": config | {"architectures": [_unsharded_class(model).__name__]}}
     if model.can_generate() and model.generation_config is not None:
         files["generation_config.json"] = json.loads(model.generation_config.to_json_string())

@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from lightning_safety.compat.transformers.models import find_models
+from lightning_safety.parallel.four_bit.marks import mark_of
 from lightning_safety.parallel.options import Options
 from lightning_safety.parallel.plan import traits
 from lightning_safety.parallel.plan.anatomy import mentions
@@ -21,6 +22,7 @@ def spared_weights(module: nn.Module, shared: Set[nn.Parameter], float32: Set[nn
     """The weights that are never converted, with the reason. A head is inside a block only if ``wrap`` put it there."""
     heads = {p for model in find_models(module) for p in {*model.parameters()} - {*model.base_model.parameters()}}
     reasons = {"shared between blocks": shared, "of a head": heads, "kept in float32": float32}
+    reasons["in 4 bits"] = {weight for weight in module.parameters() if mark_of(weight)}
     return {weight: reason for reason, weights in reasons.items() for weight in weights}
 
 

@@ -11,7 +11,6 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 from torch.distributed.tensor import DTensor
 
 from lightning_safety.compat.torch.sharding.fsdp import ensure_mean, outside_inference_mode
-from lightning_safety.compat.transformers.models import find_models, is_quantized
 from lightning_safety.diagnosis.ranks import name_ranks
 from lightning_safety.distributed.mesh import Mesh
 from lightning_safety.distributed.sync_check import Message, Phase, as_bytes, checksum, sync_check
@@ -19,11 +18,12 @@ from lightning_safety.parallel.options import Options
 from lightning_safety.parallel.plan.module import Plan
 from lightning_safety.parallel.runtime.root import Root
 from lightning_safety.parallel.transforms.precision import needs_master_weight
+from lightning_safety.parallel.transforms.quantize import check_quantized
 
 
 def check_weights(module: nn.Module, mesh: Mesh) -> None:
     """Refuse weights that cannot be sharded, and modules that differ between the ranks."""
-    quantized = [type(model).__name__ for model in find_models(module) if is_quantized(model)]
+    check_quantized(module)
     for name, parameter in module.named_parameters():
         if isinstance(parameter, DTensor):
             raise ValueError(
@@ -32,13 +32,6 @@ def check_weights(module: nn.Module, mesh: Mesh) -> None:
             )
         if nn.parameter.is_lazy(parameter):
             raise ValueError(f"{name} has no shape yet. Run a lazy module once before the Trainer gets it.")
-        if parameter.dtype.itemsize == 1 and parameter.dtype != torch.bool:
-            quantized.append(f"{name} ({parameter.dtype})")
-    if quantized:
-        raise ValueError(
-            f"{quantized[0]} is quantized, and quantized weights cannot be sharded exactly. Load the model without "
-            "quantization; to save memory, train LoRA adapters over bf16 weights, or use cpu_offload=True."
-        )
     shapes = checksum([(name, p.shape, p.requires_grad, p.is_meta) for name, p in module.named_parameters()])
     messages = sync_check(mesh, Message(Phase.SETUP, payload=shapes))
     if odd := [rank for rank, message in enumerate(messages) if message.payload != messages[0].payload]:
