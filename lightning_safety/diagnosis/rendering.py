@@ -2,6 +2,7 @@
 
 import json
 import textwrap
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 
 from lightning_safety.diagnosis.advice import CAUSES
@@ -9,10 +10,11 @@ from lightning_safety.diagnosis.evidence import Finding
 from lightning_safety.diagnosis.ranks import name_ranks
 
 
-def as_text(findings: list[Finding]) -> str:
+def as_text(findings: list[Finding], background: Sequence[str] = ()) -> str:
     if not findings:
         return "No failure found."
-    return "\n\n".join(describe(finding, "Also" if index else "Root cause") for index, finding in enumerate(findings))
+    parts = [describe(finding, "Also" if index else "Root cause") for index, finding in enumerate(findings)]
+    return "\n\n".join([*parts, "\n".join(background)]).rstrip()
 
 
 def as_json(findings: list[Finding]) -> str:

@@ -1,13 +1,28 @@
 """What a run's record has to add to the cause of its end."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
+from lightning_safety.diagnosis import records
 from lightning_safety.diagnosis.rendering import printable
-from lightning_safety.report.reading import Run
+from lightning_safety.report.reading import Run, read_folder, run_folders
 
 MOST_EVENTS = 10
 _TROUBLES = ("skip", "spike", "rollback")
+
+
+def background(folder: Path) -> list[str]:
+    """For ``diagnose``, of a ``default_root_dir`` or of a folder of crash records in one. Empty without a record."""
+    folder = folder.absolute()
+    is_one_attempt = folder.parent.name == records.FOLDER
+    root = folder.parents[1] if is_one_attempt else folder.parent if folder.name == records.FOLDER else folder
+    for run in map(read_folder, run_folders(root)):
+        names = [attempt.path.stem for attempt in run.attempts]
+        if names and (not is_one_attempt or folder.name in names):
+            until_then = replace(run, attempts=run.attempts[: names.index(folder.name) + 1]) if is_one_attempt else run
+            return [*troubles(until_then), *health(until_then), where_to_resume(run)]
+    return []
 
 
 def checkpoints(run: Run) -> Iterator[tuple[str, int | None]]:
@@ -37,7 +52,7 @@ def where_to_resume(run: Run) -> str:
 
 def troubles(run: Run) -> list[str]:
     """The last skips, spikes, rollbacks and restarts, the earliest first."""
-    lines = []
+    lines: list[tuple[int, str, str]] = []
     for number, attempt in enumerate(run.attempts, 1):
         lines += [(event.step, event.kind, event.message) for event in attempt.events if event.kind in _TROUBLES]
         if attempt is not run.attempts[-1] and (end := attempt.last("end")) and attempt.outcome != "finished":

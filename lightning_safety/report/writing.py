@@ -18,7 +18,7 @@ import time
 from collections.abc import Mapping
 from datetime import datetime, timezone
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ class Writer:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.is_whole = True
-        self._file = None
+        self._file: BinaryIO | None = None
         self._may_be_torn = False
         try:
             path.parent.mkdir(parents=True, exist_ok=True)

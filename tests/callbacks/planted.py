@@ -28,6 +28,10 @@ def kill():
     os.kill(os.getpid(), signal.SIGKILL)
 
 
+def preempt():
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
 def stop():
     os.kill(os.getpid(), signal.SIGSTOP)
 

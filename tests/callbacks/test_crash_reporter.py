@@ -2,7 +2,6 @@ import itertools
 import json
 import math
 import os
-import signal
 import threading
 from pathlib import Path
 
@@ -40,13 +39,9 @@ def test_a_rank_that_dies_without_a_word_is_named(fault, words, tmp_path):
     assert "rank 1 died without a word" in outcomes[0].output
 
 
-def preempt():
-    os.kill(os.getpid(), signal.SIGTERM)
-
-
 def fit_until_stopped(folder, cause):
     rank = int(os.environ["RANK"])
-    module = planted.Planted(preempt, "step" if cause == "preempted" else None, at=1)
+    module = planted.Planted(planted.preempt, "step" if cause == "preempted" else None, at=1)
     if cause == "collective_mismatch" and rank == 1:
         module.on_before_batch_transfer = lambda batch, _: None if module.global_step == 3 else batch
     if cause == "non_finite":

@@ -13,6 +13,7 @@ from lightning.pytorch import Trainer
 
 from lightning_safety.callbacks._shared.restarts import Beginning, GaveUp, begin, give_up
 from lightning_safety.callbacks._shared.stopping import Preempted, RunStopped
+from lightning_safety.callbacks._shared.terminal import sparing_the_bar
 from lightning_safety.checkpoint.storage.folder import canonical
 from lightning_safety.checkpoint.storage.paths import locate
 from lightning_safety.compat.intercept import intercepted
@@ -213,6 +214,8 @@ def open_journal(trainer: Trainer, health: Callable[[Trainer], list[str]]) -> No
     until_the_end.callback(vars(fit).update, journal=_NONE, is_open=False)
     if trainer.is_global_zero:
         fit.journal = _Writing(trainer, beginning, health, until_the_end)
+        if trainer.progress_bar_callback:
+            until_the_end.enter_context(sparing_the_bar())
 
     def close(teardown: Callable[[], None]) -> None:
         with until_the_end:

@@ -75,7 +75,7 @@ class RecordingCallback(Callback):
                 _record_for_spawned_rank(trainer, exception)
             elif not isinstance(exception, GaveUp):  # the records to read are those of the attempt before
                 recorder_of(trainer).fail(exception)
-                self._after_failure(recorder_of(trainer), exception)
+                self._after_failure(trainer, recorder_of(trainer), exception)
         except Exception as error:  # whatever is broken by now, our own trouble must not take the run's error's place
             log.warning("Rank %s could not report its failure: %r", trainer.global_rank, error)
         callbacks = trainer.callbacks  # type: ignore[attr-defined]
@@ -86,7 +86,7 @@ class RecordingCallback(Callback):
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         recorder_of(trainer).record.layout = _layout(trainer)  # the strategy has only now decided on it
 
-    def _after_failure(self, recorder: Recorder, exception: BaseException) -> None:
+    def _after_failure(self, trainer: Trainer, recorder: Recorder, exception: BaseException) -> None:
         """The rank's last record has been written."""
 
     on_train_epoch_start = _entering("the start of an epoch")

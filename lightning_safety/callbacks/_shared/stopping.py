@@ -16,6 +16,7 @@ from lightning_safety.checkpoint.finite import NonFiniteError
 from lightning_safety.checkpoint.storage import folder
 from lightning_safety.checkpoint.storage.paths import AnyPath, is_inside, locate
 from lightning_safety.compat.lightning.checkpoints import supersedes
+from lightning_safety.compat.lightning.launcher import let_ranks_exit
 from lightning_safety.compat.lightning.namespaces import extends_both
 from lightning_safety.compat.lightning.signals import next_requeue_path
 
@@ -69,6 +70,7 @@ def stop_together(trainer: Trainer, stop: Stop) -> None:
         log.warning(message)
     # Launchers kill all ranks when one has ended, so none ends before rank 0 is done.
     trainer.strategy.barrier()
+    let_ranks_exit()  # all are leaving, and the launcher's own rank may yet have logs to upload
     raise error
 
 
