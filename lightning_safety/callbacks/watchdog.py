@@ -2,21 +2,21 @@
 
 import math
 import os
-import sys
 import threading
 import time
 from collections import defaultdict, deque
 from contextlib import suppress
 from datetime import timedelta
-from typing import NoReturn
 
 import psutil
 import torch.distributed as dist
 from lightning.pytorch import LightningModule, Trainer
 from typing_extensions import override
 
+from lightning_safety.callbacks._shared.last_words import exit_at_once
 from lightning_safety.callbacks._shared.recorder import START_UP, Recorder
 from lightning_safety.callbacks._shared.recording import FINISHING, SAVING, RecordingCallback, recorder_of
+from lightning_safety.callbacks._shared.terminal import say
 from lightning_safety.callbacks.preemption_checkpoint import request_preemption
 from lightning_safety.diagnosis.evidence import JobSettings
 from lightning_safety.diagnosis.postmortem import find_behind, findings_in, stall
@@ -91,7 +91,7 @@ class _Watch:
         if self.record.stall and position != self.noticed:
             self.record.stall, self.record.blames = {}, []
             self.recorder.write()
-            _say(f"Watchdog: rank {self.record.rank} is moving again.")
+            say(f"Watchdog: rank {self.record.rank} is moving again.")
         if idle > ABANDONED and (idle > self._save_limit() or not self._is_saving()):
             self._exit_if_abandoned()
         if idle > (timeout or self._usual_limit(phase)) and not self.record.stall:
@@ -106,7 +106,7 @@ class _Watch:
             deadline = time.monotonic() + self._save_limit()
             while self.recorder.is_saving_in_background():
                 if time.monotonic() > deadline:
-                    self._exit(f"Watchdog: rank {self.record.rank} exits, since it has failed and its save is stuck.")
+                    exit_at_once(f"Watchdog: rank {self.record.rank} exits, since it has failed and its save is stuck.")
                 time.sleep(self.record.interval)
 
         if self.record.errors and self.recorder.is_saving_in_background():
@@ -124,13 +124,13 @@ class _Watch:
         will_save, is_news = request_preemption(), self.orphaned is None
         self.orphaned = self.orphaned or time.monotonic()
         if will_save and is_news:
-            _say(f"Watchdog: the launcher of rank {self.record.rank} is gone, which counts as a SIGTERM.")
+            say(f"Watchdog: the launcher of rank {self.record.rank} is gone, which counts as a SIGTERM.")
         if self._is_saving():
             is_over = (idle if will_save else time.monotonic() - self.orphaned) > self._save_limit()
         else:
             is_over = not will_save or idle > self._usual_limit(phase, unfamiliar=SHORTEST_STALL)
         if is_over:
-            self._exit(f"Watchdog: rank {self.record.rank} exits, since its launcher is gone.")
+            exit_at_once(f"Watchdog: rank {self.record.rank} exits, since its launcher is gone.")
 
     def _postpone_exit(self) -> None:
         if self.timeout:
@@ -147,7 +147,7 @@ class _Watch:
         witnessed = {rank for record in everyone for rank in record.saw_die}
         if gone := [record.rank for record in everyone if record.errors or str(record.rank) in witnessed]:
             causes = [describe(first, "First cause") for first in findings_in(everyone)[:1]]
-            self._exit("\n".join([f"Watchdog: rank {self.record.rank} exits, left by {name_ranks(gone)}.", *causes]))
+            exit_at_once("\n".join([f"Watchdog: rank {self.record.rank} exits, left by {name_ranks(gone)}.", *causes]))
 
     def _report(self, idle: float, is_fatal: bool) -> None:
         if is_fatal:
@@ -160,11 +160,11 @@ class _Watch:
         self.recorder.dump_stacks()
         noticed = [record.stall["time"] for record in self.recorder.everyone() if record.stall]
         if all(self.record.stall["time"] <= other for other in noticed):
-            _say(self._describe(everyone))
+            say(self._describe(everyone))
         if is_fatal:
             time.sleep(2 * self.record.interval)  # the others dump their stacks before they see a connection close
             self._kill_frozen()
-            self._exit(f"Watchdog: rank {self.record.rank} exits after its timeout of {self.timeout:g} s.")
+            exit_at_once(f"Watchdog: rank {self.record.rank} exits after its timeout of {self.timeout:g} s.")
 
     def _describe(self, everyone: list[Record]) -> str:
         behind = self.record.blames
@@ -180,14 +180,3 @@ class _Watch:
             with suppress(psutil.Error):
                 if (process := record.process()) and process.status() == psutil.STATUS_STOPPED:
                     process.kill()
-
-    def _exit(self, last_words: str) -> NoReturn:
-        """The training thread may be stuck in native code, where no exception or signal handler reaches it."""
-        _say(last_words)
-        os._exit(1)
-
-
-def _say(text: str) -> None:
-    with suppress(OSError, ValueError):  # the launcher may have taken the pipe with it
-        sys.stderr.write(f"\n{text}\n")
-        sys.stderr.flush()

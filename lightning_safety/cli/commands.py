@@ -121,11 +121,13 @@ def _export(arguments: Namespace) -> int:
 
 def _diagnose(arguments: Namespace) -> int:
     from lightning_safety.diagnosis.sources import STANDARD_INPUT, diagnose
+    from lightning_safety.report.summary import background
 
     if not arguments.paths and (sys.stdin.isatty() or not sys.stdin.buffer.peek(1)):  # type: ignore[union-attr]
         raise ValueError("diagnose needs a PATH, or a log on standard input.")
     findings = diagnose(arguments.paths or [STANDARD_INPUT], _remark)
-    print(as_json(findings) if arguments.json else as_text(findings))
+    history = next(filter(None, map(background, arguments.paths)), [])
+    print(as_json(findings) if arguments.json else as_text(findings, history))
     return 0 if findings else 1
 
 
