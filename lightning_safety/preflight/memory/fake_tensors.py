@@ -13,8 +13,9 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from lightning_safety.compat.torch import memory
-from lightning_safety.compat.torch.memory import FakeTensor, tree_leaves, tree_map_only
+from lightning_safety.compat.torch.memory import FakeTensor, tree_map_only
 from lightning_safety.preflight.memory.allocation_trace import AllocationTracer
+from lightning_safety.preflight.memory.shapes import Shapes, tensors
 
 aten = torch.ops.aten
 
@@ -28,15 +29,16 @@ class FakeTensors(memory.TorchDispatchMode):
 
     def __init__(self, tracer: AllocationTracer) -> None:
         super().__init__()
-        self._tracer, self._fake = tracer, memory.FakeTensorMode()
+        self._tracer, self._shapes = tracer, Shapes()
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if DTensor in types:
             return NotImplemented  # it comes back with its local part
+        kwargs = kwargs or {}
         if operator.namespace == "prim" or memory.active_fake_mode():  # DTensor is working out a global shape
-            return operator(*args, **(kwargs or {}))
-        output = self._run(operator, args, kwargs or {})
-        self._tracer.note(operator, _tensors((args, kwargs)), _tensors(output))
+            return operator(*args, **kwargs)
+        output = self._run(operator, args, kwargs)
+        self._tracer.note(operator, tensors(*args, *kwargs.values()), tensors(output))
         return output
 
     def _run(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -44,7 +46,7 @@ class FakeTensors(memory.TorchDispatchMode):
             args = args[0], [part for index in args[1] for part in self._as_positions(index)]
         if operator is aten.embedding.default:
             _check_lookup(*args[:2])
-        inputs = _tensors((args, kwargs))
+        inputs = tensors(*args, *kwargs.values())
         fakes = [tensor for tensor in inputs if isinstance(tensor, FakeTensor) or tensor.is_meta]
         reads_values = operator is not aten.index.Tensor and not _READ_VALUES.isdisjoint(operator.tags)
         if not fakes and (operator.is_view or reads_values or memory.only_writes(operator) or operator is memory.WAIT):
@@ -56,12 +58,10 @@ class FakeTensors(memory.TorchDispatchMode):
         if operator is aten.nonzero.default:
             return self._nonzero(args[0])
 
-        with self._fake:
-            fake_args, fake_kwargs = tree_map_only(Tensor, _faked, (args, kwargs))
-            output = memory.shape_rule(operator)(*fake_args, **fake_kwargs)
-        if operator.is_view:
+        output = self._shapes(operator, args, kwargs)
+        if operator.is_view or (fakes and isinstance(output, Tensor) and output.is_floating_point()):
             return output
-        small = all(tensor.numel() <= _LARGEST_REAL for tensor in _tensors(output))
+        small = all(tensor.numel() <= _LARGEST_REAL for tensor in tensors(output))
         if not fakes and small and "empty" not in operator.name():
             return operator(*args, **kwargs)
         return tree_map_only(Tensor, lambda tensor: _made_up(tensor, operator, args, fakes), output)
@@ -77,20 +77,10 @@ class FakeTensors(memory.TorchDispatchMode):
         return self._run(aten.zeros.default, ([count, mask.ndim],), {"dtype": torch.int64})
 
 
-def _tensors(values: Any) -> list[Tensor]:
-    return [value for value in tree_leaves(values) if isinstance(value, Tensor)]
-
-
 def _check_lookup(table: Tensor, positions: Tensor) -> None:
     """A row that is longer than a model's learned positions would end the real job too."""
     if not isinstance(positions, FakeTensor) and (positions >= len(table)).any():
         raise IndexError(f"position {int(positions.max()):,} is beyond an embedding table of {len(table):,} entries")
-
-
-def _faked(tensor: Tensor) -> Tensor:
-    if isinstance(tensor, FakeTensor):
-        return tensor
-    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype)
 
 
 def _made_up(tensor: Tensor, operator: Any, args: Any, sources: list[Tensor]) -> Tensor:
