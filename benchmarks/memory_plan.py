@@ -25,11 +25,13 @@ import psutil
 import torch
 import torch.distributed as dist
 import transformers
+from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.meters import keep_tensors_from_gloo
 from lightning_safety import FSDP2SafeStrategy
 from lightning_safety.cli import main as command
+from lightning_safety.parallel.options import PRECISIONS
 from lightning_safety.preflight.limits import OFFLOAD_FLAG
 from tests.support import ranks
 
@@ -67,13 +69,13 @@ class Case:
     devices: int = 1
     accumulation: int = 1
     precision: str = "bf16-mixed"
+    lora_rank: int = 0
 
     @property
     def flags(self):
         accumulation = [f"--accumulate-grad-batches={self.accumulation}"] * (self.accumulation > 1)
-        return [
-            OFFLOAD_FLAG if v == "offload" else FLAGS[name].format(v) for name, v in self.layout.items()
-        ] + accumulation
+        layout = [OFFLOAD_FLAG if v == "offload" else FLAGS[name].format(v) for name, v in self.layout.items()]
+        return layout + accumulation + [f"--lora-rank={self.lora_rank}"] * bool(self.lora_rank)
 
     @property
     def name(self):
@@ -95,6 +97,7 @@ CASES = [
     Case("Qwen2 0.5B", 8, 4096, FUSED | {"activation_checkpointing": "offload"}),
     Case("GPT-2 124M", 2, 1024, accumulation=2),
     Case("GPT-2 124M", 2, 1024, RECOMPUTED | {"cpu_offload": True}),
+    Case("Llama 1.2B", 4, 4096, FUSED | RECOMPUTED, lora_rank=16),
     Case("Llama 60M", 2, 2048, devices=4),
     Case("Llama 60M", 4, 2048, FUSED | {"tensor_parallel_size": 2}, devices=4),
     Case("Llama 60M", 4, 8192, FUSED | RECOMPUTED | SPLIT, devices=4),
@@ -105,6 +108,7 @@ CPU_CASES += [
     Case(*TOYS[0], devices=2, precision="32-true"),
     Case(*TOYS[0], {"tensor_parallel_size": 2, "sequence_parallel": True}, devices=2, precision="32-true"),
     Case(*TOYS[1], FUSED | {"context_parallel_size": 2}, devices=2, precision="32-true"),
+    Case(*TOYS[0], precision="32-true", lora_rank=8),
 ]
 
 
@@ -118,9 +122,12 @@ def predict(case):
 
 
 class Training(L.LightningModule):
-    def __init__(self, config):
+    def __init__(self, case):
         super().__init__()
-        self.model = AutoModelForCausalLM.from_config(config)
+        self.model = AutoModelForCausalLM.from_config(case.config)
+        if case.lora_rank:
+            lora = LoraConfig(r=case.lora_rank, target_modules="all-linear")
+            self.model = get_peft_model(self.model.to(PRECISIONS[case.precision][1]), lora)
 
     def training_step(self, tokens):
         return self.model(input_ids=tokens, labels=tokens).loss
@@ -153,7 +160,7 @@ def peak_on_cpu(case):
         dist.all_gather_into_tensor = dist.reduce_scatter_tensor = _copy_to_self
     keep_tensors_from_gloo()
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        fit(Training(case.config), case, steps=2, accelerator="cpu")
+        fit(Training(case), case, steps=2, accelerator="cpu")
     events = sorted((e for e in profile.kineto_results.events() if e.name() == "[memory]"), key=lambda e: e.start_ns())
     return max(accumulate(event.nbytes() for event in events)) / GIB
 
@@ -190,7 +197,7 @@ def on_device():
 
 def train(case):
     with torch.device("cuda"):  # only because random numbers are drawn faster there
-        module, gauge = Training(case.config).cpu(), Gauge()
+        module, gauge = Training(case).cpu(), Gauge()
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     with suppress(torch.OutOfMemoryError):  # which one rank among several could not survive

@@ -9,13 +9,13 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from lightning_safety.diagnosis.rendering import as_json, as_text, printable
+from lightning_safety.diagnosis.rendering import printable
 from lightning_safety.preflight import limits
 
 if TYPE_CHECKING:
-    from lightning_safety.parallel.options import Options
+    from lightning_safety.preflight.tuning import Tuning
 
 PROGRAM = "lightning-safety"
 _SHORT_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
@@ -57,12 +57,14 @@ def _parser() -> ArgumentParser:
     logs.add_argument("paths", nargs="*", type=Path, metavar="PATH", help="a log, a folder, or - for standard input")
     logs.add_argument("--json", action="store_true", help="print the findings as JSON")
 
-    plan = command("plan", _plan, "Predict the memory that a job needs, with no GPU and no weights.")
+    plan = command("plan", _plan, "Choose a layout that fits in memory, or check one, with no GPU and no weights.")
     job = plan.add_argument_group("job")
     job.add_argument("--devices", type=_ranks, required=True, metavar="N", help="GPUs in the whole job")
     job.add_argument("--gpu-memory", type=_amount, required=True, metavar="GIB", help="of each GPU")
-    job.add_argument("--micro-batch-size", type=_rows, required=True, metavar="B", help="rows in one forward pass")
     job.add_argument("--seq-length", type=_tokens, required=True, metavar="S", help="tokens in a row")
+    job.add_argument(
+        "--micro-batch-size", type=_rows, metavar="B", help="rows in one forward pass; without it, plan chooses"
+    )
     job.add_argument("--devices-per-node", type=_ranks, default=8, metavar="N", help="by default 8")
     job.add_argument("--accumulate-grad-batches", type=_rows, default=1, metavar="N", help="as in the Trainer")
     job.add_argument("--precision", default="bf16-mixed", help="as in the Trainer; by default bf16-mixed")
@@ -78,27 +80,36 @@ def _add_model_and_layout(parser: ArgumentParser) -> None:
     layout = parser.add_argument_group("layout")
     for name, flag in limits.LAYOUT_FLAGS.items():
         if name.endswith("_size"):
-            layout.add_argument(flag, dest=name, type=_ranks, default=1, metavar="N", help=name)
+            layout.add_argument(flag, dest=name, type=_ranks, metavar="N", help=name)
         else:
             layout.add_argument(flag, dest=name, action="store_true", help=f"{name}=True")
     layout.add_argument(limits.OFFLOAD_FLAG, action="store_true", help='activation_checkpointing="offload"')
+    layout.add_argument("--lora-rank", type=_lora_rank, metavar="R", help="train LoRA on all linear layers")
+    layout.add_argument(
+        "--load-in-4bit", action="store_true", help=f"QLoRA, by default of rank {limits.USUAL_LORA_RANK}"
+    )
 
 
-def _layout(arguments: Namespace, precision: str = "32-true") -> "Options":
-    from lightning_safety.parallel.options import Options
+def _layout(arguments: Namespace) -> dict[str, Any]:
+    """The fields of ``Options`` that were given."""
+    given = {name: value for name in limits.LAYOUT_FLAGS if (value := getattr(arguments, name))}
+    return given | ({"activation_checkpointing": "offload"} if arguments.offload_activations else {})
 
-    chosen = {name: getattr(arguments, name) for name in limits.LAYOUT_FLAGS}
-    if arguments.offload_activations:
-        chosen["activation_checkpointing"] = "offload"
-    return Options(**chosen, precision=precision)
+
+def _tuning(arguments: Namespace) -> "Tuning":
+    from lightning_safety.preflight.tuning import Tuning
+
+    return Tuning(arguments.lora_rank).quantized() if arguments.load_in_4bit else Tuning(arguments.lora_rank)
 
 
 def _check(arguments: Namespace) -> int:
     limits.read_local_config(arguments.model)  # a refusal need not wait for torch
+    from lightning_safety.parallel.options import Options
     from lightning_safety.preflight.check import NotProved, check
 
+    options = Options(**_layout(arguments))
     try:
-        print(*check(arguments.model, _layout(arguments), arguments.trust_remote_code), sep="\n")
+        print(*check(arguments.model, options, _tuning(arguments), arguments.trust_remote_code), sep="\n")
     except NotProved as error:
         return _complain(error, status=1)
     return 0
@@ -120,6 +131,7 @@ def _export(arguments: Namespace) -> int:
 
 
 def _diagnose(arguments: Namespace) -> int:
+    from lightning_safety.diagnosis.rendering import as_json, as_text
     from lightning_safety.diagnosis.sources import STANDARD_INPUT, diagnose
     from lightning_safety.report.summary import background
 
@@ -133,22 +145,28 @@ def _diagnose(arguments: Namespace) -> int:
 
 def _plan(arguments: Namespace) -> int:
     limits.read_local_config(arguments.model)  # a refusal need not wait for torch
+    from lightning_safety.parallel.options import Options
+    from lightning_safety.preflight.memory.advice import check_layout, choose_layout
     from lightning_safety.preflight.memory.prediction import GIB, OPTIMIZERS, PlannedJob
-    from lightning_safety.preflight.memory.report import plan
+    from lightning_safety.preflight.memory.report import as_json, as_text
 
     job = PlannedJob(
-        _layout(arguments, arguments.precision),
+        Options(precision=arguments.precision),
         devices=arguments.devices,
         gpu_bytes=arguments.gpu_memory * GIB,
-        rows=arguments.micro_batch_size,
+        rows=arguments.micro_batch_size or 1,
         length=arguments.seq_length,
         optimizer=OPTIMIZERS[arguments.optimizer],
         accumulates=arguments.accumulate_grad_batches > 1,
         devices_per_node=arguments.devices_per_node,
+        tuning=_tuning(arguments),
     )
-    report = plan(arguments.model, job, arguments.trust_remote_code)
-    print(report.as_json() if arguments.json else report.as_text())
-    return 0 if report.prediction.fits else 1
+    if arguments.micro_batch_size:
+        advice = check_layout(arguments.model, job.under(**_layout(arguments)), arguments.trust_remote_code)
+    else:
+        advice = choose_layout(arguments.model, job, _layout(arguments), arguments.trust_remote_code)
+    print(as_json(advice) if arguments.json else as_text(advice))
+    return 0 if advice.prediction.fits else 1
 
 
 def _count(most: int, unit: str, text: str) -> int:
@@ -160,6 +178,7 @@ def _count(most: int, unit: str, text: str) -> int:
 
 _ranks = partial(_count, limits.MOST_DEVICES, " devices")
 _rows = partial(_count, limits.MOST_ROWS, "")
+_lora_rank = partial(_count, limits.HIGHEST_LORA_RANK, "")
 _tokens = partial(_count, limits.LONGEST_ROW, " tokens")
 
 

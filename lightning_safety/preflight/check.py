@@ -19,6 +19,7 @@ from lightning_safety.parallel.options import Options
 from lightning_safety.parallel.plan.module import make_plan
 from lightning_safety.parallel.plan.summary import describe_stacks
 from lightning_safety.preflight.source import build_model, load_config, quietly
+from lightning_safety.preflight.tuning import Tuning
 from lightning_safety.preflight.verify import PROVED, name_layout, verify
 
 _MOST_RANKS = 4
@@ -30,10 +31,11 @@ class NotProved(Exception):
 
 
 @quietly()
-def check(name: str, options: Options, trust_remote_code: bool = False) -> list[str]:
+def check(name: str, options: Options, tuning: Tuning, trust_remote_code: bool = False) -> list[str]:
     """How the layout splits the model, and that it is exact. Unreadable input raises a ``ValueError``."""
     config = load_config(name, trust_remote_code)
     model = build_model(config, trust_remote_code)
+    tuning.apply(model, options.compute_dtype)
     try:
         lines = describe_stacks(make_plan(model, options), options)
     except ValueError as refusal:

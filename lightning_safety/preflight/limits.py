@@ -22,7 +22,9 @@ LAYOUT_FLAGS = {
     "padding_free": "--padding-free",
 }
 OFFLOAD_FLAG = "--offload-activations"  # activation_checkpointing="offload"
+USUAL_LORA_RANK = 16
 
+HIGHEST_LORA_RANK = 2**12
 MOST_DEVICES = 2**14
 MOST_GIB = 10**6
 MOST_ROWS = 2**20

@@ -53,7 +53,7 @@ def test_a_wide_model_is_proved_from_its_config_on_a_few_ranks(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "layout", [[], ["--tp-size=3", "--enable-grad-ckpt", "--cpu-offload", "--fused-loss"]], ids=str
+    "layout", [[], ["--tp-size=3", "--enable-grad-ckpt", "--cpu-offload", "--fused-loss", "--lora-rank=4"]], ids=str
 )
 def test_other_layouts_are_proved(tmp_path, layout):
     status, output = check(saved(tmp_path, "gpt2"), *layout)

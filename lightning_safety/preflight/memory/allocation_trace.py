@@ -89,8 +89,12 @@ def at_peak(allocations: list[Allocation]) -> tuple[Counter[str], int]:
     """The bytes for each purpose, at the moment when their sum is largest, and that moment."""
     changes = sorted([(a.start, a.size) for a in allocations] + [(a.end, -a.size) for a in allocations])
     _, moment = max(zip(accumulate(change for _, change in changes), (time for time, _ in changes), strict=True))
+    return at_moment(allocations, moment), moment
+
+
+def at_moment(allocations: list[Allocation], moment: int) -> Counter[str]:
     shares: Counter[str] = Counter()
     for allocation in allocations:
         if allocation.start <= moment < allocation.end:
             shares[allocation.purpose] += allocation.size
-    return shares, moment
+    return shares

@@ -36,7 +36,6 @@ class Shard(NamedTuple):
 class Trace:
     """A forward and a backward pass of the whole model. Times are the tracer's."""
 
-    start: int
     allocations: list[Allocation] = field(default_factory=list)  # all that the step makes, but the gradients
     gradients: list[tuple[Allocation, int]] = field(default_factory=list)  # with the number of blocks each stands for
     forward_end: int = 0
@@ -46,10 +45,10 @@ class Trace:
 
 
 class DryRun:
-    """A thinned model in one layout. ``counts`` says how many blocks each of its blocks stands for."""
+    """One step of a thinned model, which is used up. ``counts`` says how many blocks each of its blocks stands for."""
 
     def __init__(self, thinned: Any, counts: Counter[str], options: Options, devices: int) -> None:
-        self.options, self._model = options, copy.deepcopy(thinned).train()
+        self._model = thinned.train()
         self._session = parallelize(self._model, build_mesh(options.topology(0, devices), torch.device("cpu")), options)
         self._tracer = AllocationTracer(getattr(thinned.config.get_text_config(), "vocab_size", None))
         self._fake_tensors = FakeTensors(self._tracer)
@@ -64,9 +63,13 @@ class DryRun:
             buffer.nbytes * (count - 1) for block, count in self._blocks.items() for buffer in block.buffers()
         )
 
+    @property
+    def events(self) -> int:
+        return self._tracer.now
+
     def step(self, rows: int, length: int, patience: int = FOREVER) -> Trace:
         """Raises ``TooManySteps`` once a block's forward has taken more events than ``patience``."""
-        session, tracer, trace = self._session, self._tracer, Trace(self._tracer.now)
+        session, tracer, trace = self._session, self._tracer, Trace()
         first = len(tracer.allocations)
         with (
             self._fake_tensors,
@@ -93,7 +96,6 @@ class DryRun:
         made = [copy.copy(a) for a in tracer.allocations[first:] if id(a) not in taken]
         trace.allocations = [a for a in made if a.purpose != HOST]
         trace.offloaded = sum(a.size for a in made if a.purpose == HOST)
-        self._model.zero_grad()
         return trace
 
     @contextmanager

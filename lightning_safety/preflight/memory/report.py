@@ -1,98 +1,119 @@
 """The answer of ``plan``, for people and for programs."""
 
 import json
-from dataclasses import dataclass, field
+from typing import Any
 
 from lightning_safety.parallel.options import Options
 from lightning_safety.preflight.limits import LAYOUT_FLAGS, OFFLOAD_FLAG
-from lightning_safety.preflight.memory.prediction import GIB, PlannedJob, Prediction, predictor
-from lightning_safety.preflight.memory.remedies import cheapest_layouts, exhausted, largest_micro_batch
-from lightning_safety.preflight.source import build_model, load_config, quietly
+from lightning_safety.preflight.memory.advice import Advice
+from lightning_safety.preflight.memory.layouts import RULE
+from lightning_safety.preflight.memory.prediction import GIB, PlannedJob, Prediction
+from lightning_safety.preflight.tuning import Tuning
+
+_RANKING = f"Ranked by {RULE}."
 
 
-@dataclass
-class MemoryReport:
-    title: str
-    parameters: int
-    loading: int  # the bytes that a node holds if each of its ranks loads the whole model
-    prediction: Prediction
-    largest_rows: int | None = None
-    layouts: list[Prediction] = field(default_factory=list)
-    cut_short: bool = False  # the search for layouts
+def as_json(advice: Advice) -> str:
+    prediction = advice.prediction
+    answer = {
+        "fits": prediction.fits,
+        **_layout(prediction),
+        "host_loading_gib": _gib(advice.model.bytes * prediction.job.ranks_per_node),
+        "breakdown": {purpose: _gib(size) for purpose, size in prediction.breakdown.items()},
+        "attention_batch_limit": prediction.attention_rows,
+        "assumptions": _assumptions(prediction.job),
+        "largest_micro_batch_size": advice.largest_rows,
+        "layouts": [_layout(offer.prediction) for offer in advice.offers],
+        "ranking": RULE,
+        "alternatives": [
+            {"flags": _changes(other, prediction.job), "fits": fits} for other, fits in advice.alternatives
+        ],
+        "cut_short": advice.cut_short or (advice.is_choice and not all(offer.is_largest for offer in advice.offers)),
+    }
+    return json.dumps(answer, indent=2)
 
-    def as_json(self) -> str:
-        prediction = self.prediction
-        answer = {
-            "fits": prediction.fits,
-            **_sizes(prediction),
-            "host_loading_gib": _gib(self.loading),
-            "breakdown": {purpose: _gib(size) for purpose, size in prediction.breakdown.items()},
-            "attention_batch_limit": prediction.attention_rows,
-            "assumptions": _assumptions(prediction.job),
-            "largest_micro_batch_size": self.largest_rows,
-            "layouts": [{"flags": _flags(other.job.options), **_sizes(other)} for other in self.layouts],
-        }
-        return json.dumps(answer, indent=2)
 
-    def as_text(self) -> str:
-        prediction, job = self.prediction, self.prediction.job
-        topology = job.options.topology(0, job.devices)
-        table = prediction.breakdown | {
-            "all tensors": prediction.peak,
-            "CUDA, NCCL, allocator": prediction.overhead,
-            "needed": prediction.needed,
-        }
-        lines = [
-            f"{self.title}, {self.parameters:,} weights; micro-batch {job.rows} x {job.length:,} tokens",
-            f"{job.devices} x {job.gpu_bytes / GIB:g} GiB = data {topology.data_size} x context "
-            f"{topology.context_size} x tensor {topology.tensor_size}",
-            f"Assuming {', '.join(_assumptions(job))}.",
-            "",
-            f"Each GPU at its peak, in {prediction.phase} (GiB)",
-            *(f"  {name:<22}{size / GIB:10,.2f}" for name, size in table.items()),
-            "",
-            f"Host: {prediction.host / GIB:,.1f} GiB on each node of {job.ranks_per_node}, without data loaders. "
-            f"Loading the whole model on every rank takes {self.loading / GIB:,.1f} GiB more at the start.",
-            _attention(prediction),
-            "",
-            *self._verdict(),
-        ]
-        return "\n".join(lines)
+def as_text(advice: Advice) -> str:
+    prediction, job = advice.prediction, advice.prediction.job
+    topology = job.options.topology(0, job.devices)
+    table = prediction.breakdown | {
+        "all tensors": prediction.peak,
+        "CUDA, NCCL, allocator": job.overhead(prediction.peak),
+        "needed": prediction.needed,
+    }
+    whose = "" if not advice.is_choice else ", for the best layout" if advice.offers else ", for the nearest miss"
+    lines = [
+        f"{advice.model.title}, {advice.model.parameters:,} weights; micro-batch {job.rows} x {job.length:,} tokens",
+        f"{job.devices} x {job.gpu_bytes / GIB:g} GiB = data {topology.data_size} x context "
+        f"{topology.context_size} x tensor {topology.tensor_size}",
+        f"Assuming {', '.join(_assumptions(job))}.",
+        "",
+        f"Each GPU at its peak, in {prediction.phase}{whose} (GiB)",
+        *(f"  {name:<22}{size / GIB:10,.2f}" for name, size in table.items()),
+        "",
+        f"Host: {prediction.host / GIB:,.1f} GiB on each node of {job.ranks_per_node}, without data loaders. Loading "
+        f"the whole model on every rank takes {advice.model.bytes * job.ranks_per_node / GIB:,.1f} GiB more at the "
+        "start.",
+        _attention(prediction),
+        "",
+        *(_choice(advice) if advice.is_choice else _verdict(advice)),
+        *_alternatives(advice),
+    ]
+    return "\n".join(lines)
 
-    def _verdict(self) -> list[str]:
-        spare = (self.prediction.job.gpu_bytes - self.prediction.needed) / GIB
-        if self.prediction.fits:
-            return [f"Fits, with {spare:,.1f} GiB to spare."]
-        lines = [f"Does not fit: {-spare:,.1f} GiB short." if spare < 0 else "Does not fit: attention overflows."]
-        if self.largest_rows:
-            lines.append(f"The largest micro-batch that fits in this layout is {self.largest_rows}.")
+
+def _choice(advice: Advice) -> list[str]:
+    if not advice.offers:
+        flags = " ".join(_flags(advice.prediction.job))
+        start = "No layout that was tried fits" if advice.cut_short else "No layout fits"
+        return [f"{start}, even with one row. The nearest miss is {flags}: {_shortfall(advice.prediction)}."]
+    start = "Layouts that fit"
+    if advice.alternatives:
+        start = "No layout fits on the GPUs alone. These fit with CPU offload, if the hosts have the memory"
+    lines = [f"{start}, the best first:"]
+    for prediction, is_largest in advice.offers:
+        rows = f"largest micro-batch {'' if is_largest else 'at least '}{prediction.job.rows}"
+        lines += ["", f"  {_strategy(prediction.job.options)}", f"    {rows} ({_needs(prediction)})"]
+        lines += [f"    {' '.join(flags)}"] if (flags := _flags(prediction.job)) else []
+    return [*lines, "", _RANKING, "To prove that a layout is exact, give its flags to `lightning-safety check MODEL`."]
+
+
+def _verdict(advice: Advice) -> list[str]:
+    prediction = advice.prediction
+    if prediction.fits:
+        return [f"Fits, with {(prediction.job.gpu_bytes - prediction.needed) / GIB:,.1f} GiB to spare."]
+    lines = [f"Does not fit: {_shortfall(prediction)}."]
+    if advice.largest_rows:
+        lines.append(f"The largest micro-batch that fits in this layout is {advice.largest_rows}.")
+    else:
+        lines.append("No micro-batch fits in this layout.")
+    if not advice.offers:
+        return [*lines, f"No layout {'that was tried ' * advice.cut_short}makes this micro-batch fit."]
+    lines.append("Layouts in which this micro-batch fits, the best first:")
+    for other, _ in advice.offers:
+        lines += [f"  {' '.join(_flags(other.job))} ({_needs(other)})", f"    {_strategy(other.job.options)}"]
+    return [*lines, _RANKING]
+
+
+def _alternatives(advice: Advice) -> list[str]:
+    job, lines = advice.prediction.job, list[str]()
+    if advice.alternatives:
+        lines += ["", f"Would another job fit{' without CPU offload' * bool(advice.offers)}?"]
+    for other, fits in advice.alternatives:
+        if other.tuning == job.tuning:
+            change = "More devices" if fits else f"As many as {other.devices:,} devices"
         else:
-            lines.append("No micro-batch fits in this layout.")
-        if self.cut_short and not self.layouts:
-            return [*lines, "The search found no other layout in its time. Try some with the layout flags."]
-        if not self.layouts:
-            return [*lines, "No layout makes this micro-batch fit. Use fewer or shorter rows, or more devices."]
-        lines.append("Layouts in which this micro-batch fits, the fastest first:")
-        return lines + [f"  {' '.join(_flags(other.job.options))} ({_needs(other)})" for other in self.layouts]
-
-
-@quietly()
-def plan(source: str, job: PlannedJob, trust_remote_code: bool = False) -> MemoryReport:
-    """Predict the job's memory and, if that is too much, look for what would fit."""
-    model = build_model(load_config(source, trust_remote_code), trust_remote_code)
-    weights = list(model.parameters())
-    sizes = sum(weight.numel() for weight in weights), sum(weight.nbytes for weight in weights) * job.ranks_per_node
-    with predictor(model, job.devices) as predict:
-        report = MemoryReport(type(model).__name__, *sizes, predict(job))
-        if not report.prediction.fits:
-            report.largest_rows, report.layouts = largest_micro_batch(predict, job), cheapest_layouts(predict, job)
-            report.cut_short = exhausted(predict)
-    return report
+            change = "LoRA on a base in 4 bits" if other.tuning.in_4bit else "LoRA"
+        lines.append(f"  {change}: " + (f"yes, with {' '.join(_changes(other, job))}" if fits else "no"))
+    return lines + ["The search ran out of time. Narrow it with the layout flags."] * advice.cut_short
 
 
 def _assumptions(job: PlannedJob) -> list[str]:
     accumulation = "gradient accumulation" if job.accumulates else "no gradient accumulation"
     weights = "all weights trained and none quantized"
+    if job.tuning.lora_rank:
+        base = "NF4 with double quantization" if job.tuning.in_4bit else str(job.options.compute_dtype).split(".")[1]
+        weights = f"LoRA of rank {job.tuning.lora_rank} on all linear layers of a base in {base}"
     rows = "full rows of text" + " (so padding_free has nothing to drop)" * job.options.padding_free
     return [job.options.precision, job.optimizer.title, accumulation, weights, rows]
 
@@ -106,20 +127,41 @@ def _attention(prediction: Prediction) -> str:
     return f"{start} {rows:,} rows a call. The strategy splits larger calls."
 
 
-def _flags(options: Options) -> list[str]:
+def _shortfall(prediction: Prediction) -> str:
+    missing = (prediction.needed - prediction.job.gpu_bytes) / GIB
+    return f"{missing:,.1f} GiB short" if missing > 0 else "attention overflows"
+
+
+def _chosen(options: Options) -> dict[str, Any]:
+    return {name: value for name in LAYOUT_FLAGS if (value := getattr(options, name)) != getattr(Options, name)}
+
+
+def _strategy(options: Options) -> str:
+    arguments = ", ".join(f"{name}={value!r}" for name, value in _chosen(options).items())
+    return f"FSDP2SafeStrategy({arguments})".replace("'", '"')
+
+
+def _flags(job: PlannedJob) -> list[str]:
     words = []
-    for name, flag in LAYOUT_FLAGS.items():
-        value = getattr(options, name)
-        if value == "offload":
-            words.append(OFFLOAD_FLAG)
-        else:
-            words += [flag] if value is True else [flag, str(value)] if value > 1 else []
-    return words
+    for name, value in _chosen(job.options).items():
+        flag = OFFLOAD_FLAG if value == "offload" else LAYOUT_FLAGS[name]
+        words += [flag, str(value)] if name.endswith("_size") else [flag]
+    return words + _tuning_flags(job.tuning)
 
 
-def _sizes(prediction: Prediction) -> dict[str, float]:
+def _tuning_flags(tuning: Tuning) -> list[str]:
+    return ["--lora-rank", str(tuning.lora_rank)] * bool(tuning.lora_rank) + ["--load-in-4bit"] * tuning.in_4bit
+
+
+def _changes(other: PlannedJob, job: PlannedJob) -> list[str]:
+    return ["--devices", str(other.devices)] if other.tuning == job.tuning else _tuning_flags(other.tuning)
+
+
+def _layout(prediction: Prediction) -> dict[str, Any]:
+    job = prediction.job
     sizes = {"gpu_gib": prediction.peak, "gpu_needed_gib": prediction.needed, "host_gib": prediction.host}
-    return {key: _gib(size) for key, size in sizes.items()}
+    names = {"strategy": _strategy(job.options), "flags": _flags(job), "micro_batch_size": job.rows}
+    return names | {key: _gib(size) for key, size in sizes.items()}
 
 
 def _needs(prediction: Prediction) -> str:

@@ -15,7 +15,7 @@ from tests.support import models, ranks
 
 
 def predicted(config, rows, length, devices=1, precision="32-true", job=None, **layout):
-    with prediction.predictor(build_model(config), devices) as predict:
+    with prediction.predictor(build_model(config)) as predict:
         return predict(
             PlannedJob(Options(precision=precision, **layout), devices, 80 * GIB, rows, length, **(job or {}))
         )
@@ -26,6 +26,7 @@ def predicted(config, rows, length, devices=1, precision="32-true", job=None, **
     [
         *memory_plan.CPU_CASES[0:4:3],
         Case("wordy toy Qwen2", 2, 256, {"fused_loss": True}, precision="32-true"),
+        Case("deep toy Llama", 1, 64, precision="32-true", lora_rank=8),
         Case("toy Mixtral", 1, 128, accumulation=2, precision="32-true"),
         Case("toy Mixtral", 1, 8, precision="32-true"),  # the optimizer's step is the peak
     ],

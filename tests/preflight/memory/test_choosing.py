@@ -1,0 +1,177 @@
+"""``lightning-safety plan`` without a micro-batch size."""
+
+import json
+import re
+from dataclasses import replace
+from itertools import product
+
+import pytest
+import torch
+from transformers import AutoConfig, LlamaForCausalLM
+
+from benchmarks.memory_plan import Case, Training
+from lightning_safety import FSDP2SafeStrategy
+from lightning_safety.cli import main
+from lightning_safety.parallel.options import Options
+from lightning_safety.preflight.memory import advice, search
+from lightning_safety.preflight.memory.layouts import cost
+from lightning_safety.preflight.memory.prediction import PlannedJob, predictor
+from lightning_safety.preflight.source import build_model
+from tests.support import models, ranks
+
+SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
+
+
+def llama(*sizes, **settings):
+    return AutoConfig.for_model("llama", **dict(zip(SIZES, sizes, strict=True)), **{"vocab_size": 128256} | settings)
+
+
+LLAMA_8B, LLAMA_70B = llama(4096, 14336, 32, 32, 8), llama(8192, 28672, 80, 64, 8)
+ONE_LAYER = llama(4096, 14336, 1, 32, 8)
+
+
+@pytest.fixture
+def plan(tmp_path, capfd):
+    def run(config, devices, gib, length, *flags, as_json=True):
+        config.save_pretrained(tmp_path)
+        capfd.readouterr()
+        job = [f"--devices={devices}", f"--gpu-memory={gib}", f"--seq-length={length}", *flags, *["--json"] * as_json]
+        status = main(["plan", str(tmp_path), *job])
+        output, errors = capfd.readouterr()
+        assert bool(errors) == (status == 2), errors
+        return status, errors or (json.loads(output) if as_json else output)
+
+    return run
+
+
+@pytest.fixture
+def one_offer(monkeypatch):
+    monkeypatch.setattr(advice, "_MOST_OFFERS", 1)
+
+
+def assert_offers_hold(plan, job, answer):
+    """Asked about an offer alone, ``plan`` gives the same figures, and finds one more row too much."""
+    assert answer["layouts"]
+    for offer in answer["layouts"]:
+        rows = offer["micro_batch_size"]
+        status, checked = plan(*job, *offer["flags"], f"--micro-batch-size={rows}")
+        assert (status, {key: checked[key] for key in offer}) == (0, offer)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(search, "_MOST_EFFORT", 0)  # for a quick no
+            assert plan(*job, *offer["flags"], f"--micro-batch-size={rows + 1}")[0] == 1
+
+
+def test_two_options_that_fit_only_together_are_found(plan, one_offer):
+    job = LLAMA_8B, 8, 40, 32000
+    status, answer = plan(*job)
+    assert (status, answer["strategy"]) == (0, "FSDP2SafeStrategy(activation_checkpointing=True, fused_loss=True)")
+    assert (answer["alternatives"], answer["cut_short"]) == ([], False)
+    assert_offers_hold(plan, job, answer)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("job", [(LLAMA_8B, 8, 80, 32000), (models.config("gpt2"), 2, 8, 64)], ids=["8B", "tiny"])
+def test_each_offer_is_what_a_check_of_it_says(plan, job):
+    _, answer = plan(*job)
+    assert len(answer["layouts"]) > 1
+    assert_offers_hold(plan, job, answer)
+
+
+def train_with(lines, case):
+    for line in lines:
+        strategy = eval(line, {"FSDP2SafeStrategy": FSDP2SafeStrategy})
+        trainer = ranks.trainer(strategy=strategy, max_steps=1)
+        trainer.fit(Training(case), torch.utils.data.DataLoader(torch.randint(case.config.vocab_size, (4, 16))))
+    return trainer.global_step
+
+
+@pytest.mark.slow
+def test_the_printed_lines_train_the_model(plan):
+    case = Case("deep toy Llama", 1, 16)
+    status, text = plan(case.config, 2, 4, 4096, "--enable-grad-ckpt", as_json=False)
+    lines = re.findall(r"^  (FSDP2SafeStrategy.*)$", text, re.MULTILINE)
+    assert (status, len(lines), "Ranked by" in text) == (0, text.count("largest micro-batch"), True)
+    assert any("sequence_parallel=True" in line for line in lines)
+    assert ranks.run(2, train_with, lines, case) == [1, 1]
+
+
+def test_given_flags_are_held(plan, one_offer):
+    status, answer = plan(ONE_LAYER, 4, 24, 4096, "--sequence-parallel", "--cp-size=2", "--padding-free")
+    assert status == 0
+    assert answer["flags"] == [
+        *["--tp-size", "2", "--cp-size", "2"],
+        "--sequence-parallel",
+        "--fused-loss",
+        "--padding-free",
+    ]
+
+
+@pytest.mark.slow
+def test_a_size_of_one_is_held_too(plan):
+    _, answer = plan(ONE_LAYER, 4, 80, 32000, "--tp-size=1", "--enable-grad-ckpt")
+    assert [offer["flags"][:2] for offer in answer["layouts"][1:]] == [["--cp-size", "2"], ["--cp-size", "4"]]
+    assert all("--enable-grad-ckpt" in offer["flags"] for offer in answer["layouts"])
+
+
+@pytest.mark.slow
+def test_a_model_whose_loss_cannot_be_fused_is_offered_layouts_without(plan, one_offer, monkeypatch):
+    monkeypatch.setattr(LlamaForCausalLM, "loss_function", staticmethod(lambda logits, **_: logits.square().mean()))
+    status, answer = plan(ONE_LAYER, 1, 40, 4096)
+    assert (status, answer["strategy"]) == (0, "FSDP2SafeStrategy()")
+    assert plan(ONE_LAYER, 1, 40, 4096, "--fused-loss")[0] == 2
+
+
+@pytest.mark.slow
+def test_passing_layouts_over_loses_none_that_fits():
+    job = PlannedJob(Options(precision="bf16-mixed", fused_loss=True), 4, 0, rows=1, length=65536)
+    config = llama(2048, 8192, 8, 16, 4, vocab_size=32000)
+    with predictor(build_model(config)) as predict:
+        everything = [
+            predict(job.under(tensor_parallel_size=tensor, context_parallel_size=context, **options))
+            for (tensor, context), checkpointing in product([(1, 1), (2, 1), (1, 2), (4, 1), (1, 4)], [False, True])
+            for options in [
+                {"sequence_parallel": tensor > 1, "activation_checkpointing": checkpointing, "fused_loss": True}
+            ]
+        ]
+        for tight in everything:  # each is just within the memory of some GPU
+            others = [p for p in everything if p.job.options != tight.job.options]
+            assert max(search._peak_from(other, tight.job) for other in others) <= tight.peak
+        predict.known.clear()
+        predict.effort, memory = 0, sorted(p.needed for p in everything)[3]
+        best = min((p.job.options for p in everything if p.needed <= memory), key=cost)
+        offers = search.Search(predict, {}).offers(replace(job, gpu_bytes=memory), chooses_rows=False)
+        assert next(offers).prediction.job.options == best
+
+
+@pytest.mark.slow
+def test_where_nothing_fits_it_says_what_would(plan, one_offer):
+    job = llama(4096, 14336, 32, 32, 8, vocab_size=32000), 1, 9, 64000
+    status, answer = plan(*job)
+    assert (status, answer["fits"], answer["layouts"], answer["largest_micro_batch_size"]) == (1, False, [], 0)
+    assert answer["gpu_needed_gib"] > 9
+    assert {"--offload-activations", "--cpu-offload"} <= set(answer["flags"])  # the nearest miss
+    devices, lora, *_ = answer["alternatives"]
+    assert (devices["fits"], lora) == (True, {"flags": ["--lora-rank", "16"], "fits": False})
+    status, answer = plan(*job, *devices["flags"])
+    assert (status, "--cpu-offload" in answer["flags"]) == (0, False)
+
+
+@pytest.mark.parametrize(
+    ("config", "flags", "cause"),
+    [
+        (ONE_LAYER, ["--tp-size=4"], "does not divide the number of ranks, 6"),
+        (ONE_LAYER, ["--tp-size=3"], "does not divide LlamaForCausalLM's"),
+        (ONE_LAYER, ["--lora-rank=0"], "from 1 up to 4,096"),
+        (models.config("gpt2"), [], "beyond an embedding table of 64"),
+    ],
+)
+def test_a_job_that_can_run_in_no_layout_is_bad_input(plan, config, flags, cause):
+    status, errors = plan(config, 6, 80, 128, *flags)
+    assert (status, errors.count("\n"), cause in errors) == (2, 1, True)
+
+
+def test_a_search_that_runs_out_of_time_says_so(plan, monkeypatch):
+    monkeypatch.setattr(search, "_MOST_EFFORT", 0)
+    assert "largest micro-batch at least 1 " in plan(ONE_LAYER, 8, 80, 128, as_json=False)[1]
+    status, text = plan(ONE_LAYER, 8, 16, 65536, as_json=False)
+    assert (status, "No layout that was tried fits" in text, "ran out of time" in text) == (1, True, True)
