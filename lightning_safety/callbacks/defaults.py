@@ -6,6 +6,7 @@ from lightning_safety.callbacks.crash_reporter import CrashReporter
 from lightning_safety.callbacks.gradient_health_monitor import GradientHealthMonitor
 from lightning_safety.callbacks.memory_monitor import MemoryMonitor
 from lightning_safety.callbacks.preemption_checkpoint import PreemptionCheckpoint
+from lightning_safety.callbacks.router_monitor import RouterMonitor
 from lightning_safety.callbacks.throughput_meter import ThroughputMeter
 from lightning_safety.callbacks.watchdog import Watchdog
 
@@ -13,6 +14,7 @@ CLASSES: tuple[type[Callback], ...] = (
     ThroughputMeter,
     MemoryMonitor,
     GradientHealthMonitor,
+    RouterMonitor,
     PreemptionCheckpoint,
     Watchdog,
     CrashReporter,

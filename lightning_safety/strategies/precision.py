@@ -24,6 +24,7 @@ from lightning_safety.compat.torch.whole_tensors.in_step import computing_with_s
 from lightning_safety.measure.gradients import GradientNorms, gradient_norms
 from lightning_safety.parallel.loss.weighting import Window, local_gradients, scale_gradients
 from lightning_safety.parallel.optimizers.kinds import admit, family
+from lightning_safety.parallel.own_tokens import own_tokens
 from lightning_safety.parallel.runtime.session import Session
 from lightning_safety.strategies import remedies
 
@@ -117,6 +118,9 @@ class ShardedPrecision(Precision):
 
     def skip_step(self) -> None:
         self._skipping = True
+
+    def own_tokens(self, module: nn.Module, real: Tensor, seen: int) -> Tensor:
+        return own_tokens(real, seen, self._session.state_of.get(module), self._session.mesh, self.options)
 
     def save_in_foreground(self) -> None:
         self.saves_in_foreground = True

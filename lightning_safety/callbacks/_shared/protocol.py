@@ -3,6 +3,7 @@
 from typing import Protocol, runtime_checkable
 
 from lightning.pytorch import Trainer
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_safety.measure.gradients import GradientNorms
@@ -23,6 +24,9 @@ class StepControl(Protocol):
 
     def skip_step(self) -> None:
         """Leave out the optimizer step that is under way. Every rank must call this, or none."""
+
+    def own_tokens(self, module: nn.Module, real: Tensor, seen: int) -> Tensor:
+        """While a module runs on ``seen`` tokens: the part of the rows' mask that is this rank's to count."""
 
     def save_in_foreground(self) -> None:
         """The run is stopping: from now on, a save is finished before it returns."""

@@ -16,6 +16,7 @@ GRAPH_BREAKS = (exc.Unsupported, exc.UncapturedHigherOrderOpError, exc.UserError
 # torch numbers a module's hooks, and the compiler of torch 2.7 makes a graph for each number. Those of
 # ``before_forward`` and ``after_forward`` all have this one, so a module can have one of each. They take keywords.
 _HOOK_ID = -1
+_LISTENER_ID = -2
 
 _TRACING = {
     # Training or evaluation, a mask or none, a first or any length, and each kind of layer: 8 graphs are too few.
@@ -47,3 +48,21 @@ def before_forward(module: nn.Module, hook: Callable[..., Any]) -> None:
 
 def after_forward(module: nn.Module, hook: Callable[..., Any]) -> None:
     module._forward_hooks[_HOOK_ID], module._forward_hooks_with_kwargs[_HOOK_ID] = hook, True
+
+
+@contextmanager
+def listening(
+    module: nn.Module, before: Callable[..., Any] | None = None, after: Callable[..., Any] | None = None
+) -> Iterator[None]:
+    """One more hook with a fixed number, for as long as the block lasts."""
+    hooks, take_keywords, hook = (
+        (module._forward_pre_hooks, module._forward_pre_hooks_with_kwargs, before)
+        if before is not None
+        else (module._forward_hooks, module._forward_hooks_with_kwargs, after)
+    )
+    hooks[_LISTENER_ID], take_keywords[_LISTENER_ID] = hook, True  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        hooks.pop(_LISTENER_ID, None)
+        take_keywords.pop(_LISTENER_ID, None)

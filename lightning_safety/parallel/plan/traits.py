@@ -29,6 +29,7 @@ CLOSING_PROJECTION = re.compile(r"(o|out|output|c|down|dense|proj|w2|wo|fc2|fc_o
 QUERY_KEY_VALUE = frozenset({"q_proj", "k_proj", "v_proj"})  # Llama
 ATTENTION_OUTPUT = frozenset({"o_proj", "out_proj", "dense"})  # Llama; OPT; Phi
 ROUTER = re.compile(r"(gate|router)$")  # Mixtral; GPT-OSS
+ROUTING_BIAS = re.compile("correction_bias|expert_bias")  # added to the logits before the choice: ERNIE 4.5; LFM2
 CROSS_ATTENTION = re.compile("cross_?att|encoder_att")  # BERT; BART
 EXPERT_LIST = "experts"  # a ModuleList, in Mixtral before transformers 5
 LORA_HALVES = {"lora_a": "a", "lora_b": "b"}  # in lower case: PEFT's lora_A and lora_B, and NeMo's

@@ -89,7 +89,12 @@ class Session:
         for block in blocks:
             fsdp.before_backward(block, partial(self._reach, block))
 
-        inside_blocks = {module for block in blocks for module in block.modules()}
+        self.state_of = inside_blocks = {
+            module: state
+            for stack, state in runtime.states.items()
+            for block in stack.blocks.values()
+            for module in block.modules()
+        }
         outside_blocks = {name: module for name, module in root.module.named_modules() if module not in inside_blocks}
         self._copies = Copies(outside_blocks)
         for module in outside_blocks.values():

@@ -1,0 +1,1 @@
+"""What ``RouterMonitor`` is made of."""

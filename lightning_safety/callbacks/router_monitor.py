@@ -1,0 +1,87 @@
+"""Whether a mixture of experts still uses its experts."""
+
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+from typing_extensions import override
+
+from lightning_safety.callbacks._shared.monitor import Monitor, Reports, Step
+from lightning_safety.callbacks._shared.protocol import step_control
+from lightning_safety.callbacks._shared.routers.listening import Router, find_routers
+from lightning_safety.callbacks._shared.routers.tally import Tally
+from lightning_safety.measure.expert_load import ExpertLoad
+
+
+class RouterMonitor(Monitor):
+    """Logs how evenly the routers of a mixture of experts spread their tokens, and warns once if one collapses.
+
+    ========================  ===============================================================================
+    ``moe/``
+    ========================  ===============================================================================
+    ``max_load``              the busiest expert's tokens over an even share, in the worst layer
+    ``dead_fraction``         the share of experts that got no token, in the worst layer
+    ``max_load/<block>``      the first of these for each block
+    ========================  ===============================================================================
+
+    Each counts the real tokens of the whole job's training batches since the last logged step. On a dense model the
+    callback does nothing.
+
+    >>> trainer = Trainer(callbacks=[RouterMonitor()])
+    """
+
+    @override
+    def _begin(self, trainer: Trainer) -> None:
+        self._tally: Tally | None = None
+        self._unjudged: dict[Router, ExpertLoad] = {}
+        if routers := list(find_routers(trainer.lightning_module)):
+            control, sampling = step_control(trainer), getattr(trainer.strategy, "distributed_sampler_kwargs", None)
+            sharing = trainer.world_size // (sampling or {}).get("num_replicas", trainer.world_size)
+            counts = control is not None or trainer.global_rank % sharing == 0  # a group's ranks are neighbours
+            self._tally = Tally(routers, control, counts, self._until_the_end)
+            self._until_the_end.callback(self._let_go)
+
+    def _let_go(self) -> None:
+        self._tally, self._unjudged = None, {}
+
+    @override
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        if self._tally is not None:
+            self._tally.start(batch)
+
+    @override
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if self._tally is not None:
+            self._tally.stop()
+        super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
+
+    @override
+    def _is_due(self, step: Step) -> bool:
+        return False
+
+    @override
+    def _review(self, step: Step, reports: Reports) -> None:
+        if self._tally is None or not (step.is_logged or step.is_final):
+            return
+        assert self._hosts is not None
+        loads = self._tally.take(self._hosts)
+        for router, load in loads.items():
+            busiest = load.loads.max()
+            figures = {"max_load": busiest, "dead_fraction": load.dead_fraction, f"max_load/{router.block}": busiest}
+            for key, value in figures.items():
+                step.metrics[f"moe/{key}"] = max(value, step.metrics.get(f"moe/{key}", 0))
+            self._judge(router, load, step)
+
+    def _judge(self, router: Router, load: ExpertLoad, step: Step) -> None:
+        if router in self._unjudged:
+            load += self._unjudged.pop(router)
+        if not load.is_enough_to_judge:
+            self._unjudged[router] = load
+        elif collapse := load.collapse():
+            self._warn(
+                "collapse",
+                f"The routing of {router.block} has collapsed by step {step.number}: {collapse}. Idle experts get no "
+                "gradient, so it seldom recovers. Add the model's balance loss with output_router_logits=True, or "
+                "lower the router's learning rate, or freeze it. moe/max_load/<block> shows every layer.",
+            )
