@@ -5,11 +5,14 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 from typing_extensions import override
 
+from lightning_safety.callbacks._shared.journal import journal
 from lightning_safety.callbacks._shared.monitor import Monitor, Reports, Step
 from lightning_safety.callbacks._shared.protocol import step_control
 from lightning_safety.callbacks._shared.routers.listening import Router, find_routers
 from lightning_safety.callbacks._shared.routers.tally import Tally
 from lightning_safety.measure.expert_load import ExpertLoad
+
+RECORD_GROWTH = 1.25
 
 
 class RouterMonitor(Monitor):
@@ -33,6 +36,8 @@ class RouterMonitor(Monitor):
     def _begin(self, trainer: Trainer) -> None:
         self._tally: Tally | None = None
         self._unjudged: dict[Router, ExpertLoad] = {}
+        self._unrecorded: dict[Router, ExpertLoad] = {}
+        self._next_record = 0.0
         if routers := list(find_routers(trainer.lightning_module)):
             control, sampling = step_control(trainer), getattr(trainer.strategy, "distributed_sampler_kwargs", None)
             sharing = trainer.world_size // (sampling or {}).get("num_replicas", trainer.world_size)
@@ -41,7 +46,7 @@ class RouterMonitor(Monitor):
             self._until_the_end.callback(self._let_go)
 
     def _let_go(self) -> None:
-        self._tally, self._unjudged = None, {}
+        self._tally, self._unjudged, self._unrecorded = None, {}, {}
 
     @override
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
@@ -72,6 +77,16 @@ class RouterMonitor(Monitor):
             for key, value in figures.items():
                 step.metrics[f"moe/{key}"] = max(value, step.metrics.get(f"moe/{key}", 0))
             self._judge(router, load, step)
+        self._record(loads, step)
+
+    def _record(self, loads: dict[Router, ExpertLoad], step: Step) -> None:
+        """Every expert's load, for the run's report. There are thousands, so the intervals grow with the run."""
+        for router, load in loads.items():
+            self._unrecorded[router] = self._unrecorded[router] + load if router in self._unrecorded else load
+        if self._unrecorded and (step.is_final or step.number >= self._next_record):
+            by_block = {router.block: load.loads.round(2).tolist() for router, load in self._unrecorded.items()}
+            journal(step.trainer).event("expert_loads", step.number, loads=by_block)
+            self._unrecorded, self._next_record = {}, step.number * RECORD_GROWTH
 
     def _judge(self, router: Router, load: ExpertLoad, step: Step) -> None:
         if router in self._unjudged:

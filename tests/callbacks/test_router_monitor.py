@@ -120,12 +120,12 @@ def compare_compiled():
     compare([("ddp_find_unused_parameters_true", compiled)])
     graphs = record_graphs()
     compare([({"compile": True} | RECOMPUTE, mixtral)])
-    return graphs
+    return len(graphs)
 
 
 @pytest.mark.slow
-def test_compiled_models_are_counted_too():
-    ranks.run(2, compare_compiled)
+def test_compiled_models_are_counted_too_and_the_blocks_share_their_graphs():
+    assert ranks.run(2, compare_compiled) == [2, 2]  # for training and for validation
 
 
 def collapsed():
