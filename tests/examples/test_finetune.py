@@ -1,66 +1,78 @@
 import json
-import os
 import re
-import runpy
-import subprocess
 import sys
 
 import pytest
-from tokenizers import Tokenizer, pre_tokenizers, trainers
-from tokenizers.models import WordLevel
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.support import models, ranks
+from tests.examples import scripts
+from tests.support import ranks
 
-SCRIPT = ranks.ROOT / "examples" / "finetune.py"
-EXAMPLE = runpy.run_path(str(SCRIPT))  # by path, since one of NeMo's dependencies installs a package named examples
-
-
-def small_model_flags(folder):
-    """Save a tiny model and its tokenizer, and return the flags that train it."""
-    words = Tokenizer(WordLevel(unk_token="<unk>"))
-    words.pre_tokenizer = pre_tokenizers.Whitespace()
-    learner = trainers.WordLevelTrainer(vocab_size=models.VOCABULARY, special_tokens=["<unk>", "<s>", "</s>"])
-    words.train([str(SCRIPT.with_name("station_log.txt"))], learner)
-    PreTrainedTokenizerFast(tokenizer_object=words, eos_token="</s>").save_pretrained(folder)
-    models.model().save_pretrained(folder)
-    return ["--model", str(folder), "--seq-length", "32", "--lr", "0.01"]
-
-
-def run_script(flags, folder, **variables):
-    command = [sys.executable, SCRIPT, *flags]
-    done = subprocess.run(command, cwd=folder, env=os.environ | variables, capture_output=True, text=True, timeout=240)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+CHATS = scripts.EXAMPLES / "station_chat.jsonl"
 
 
 def assert_trained_and_exported(output, folder):
     before, after = map(float, re.findall(r"perplexity \w+: ([\d.]+)", output))
     assert after < before
+    assert "\nAnswer: " in output
     (exported,) = (path.parent for path in folder.glob("finetuned/**/tokenizer.json"))
-    assert AutoModelForCausalLM.from_pretrained(exported).config.vocab_size == models.VOCABULARY
+    assert AutoModelForCausalLM.from_pretrained(exported).config.vocab_size == scripts.VOCABULARY
     assert AutoTokenizer.from_pretrained(exported).eos_token == "</s>"
 
 
 @pytest.mark.skipif(ranks.ON_GPU, reason="Lightning's launcher gives each rank a GPU of its own")
 @pytest.mark.slow
 def test_the_example_starts_its_own_ranks_and_lowers_the_perplexity(tmp_path):
-    layout = ["--devices=2", "--tp-size=2", "--sequence-parallel", "--enable-grad-ckpt", "--liger"]
-    output = run_script(small_model_flags(tmp_path / "model") + layout, tmp_path, CUDA_VISIBLE_DEVICES="")
+    flags = ["--devices=2", "--tp-size=2", "--sequence-parallel", "--enable-grad-ckpt", "--liger", "--seq-length=32"]
+    output = scripts.run_script(
+        scripts.small_model_flags(tmp_path / "model") + flags, tmp_path, CUDA_VISIBLE_DEVICES=""
+    )
     assert_trained_and_exported(output, tmp_path)
     assert output.count("--liger is off") == 1
 
 
-@pytest.mark.parametrize(
-    ("name", "lines", "texts"),
-    [
-        ("notes.txt", ["one", "two"], ["one\ntwo"]),
-        ("notes.jsonl", [json.dumps({"text": t}, ensure_ascii=False) for t in ("a\u2028b", "ç")], ["a\u2028b", "ç"]),
-    ],
-)
-def test_a_file_saved_on_windows_reads_like_a_clean_one(tmp_path, name, lines, texts):
-    (tmp_path / name).write_bytes(("\r\n\r\n".join(lines) + "\r\n \r\n").encode("utf-8-sig"))
-    assert EXAMPLE["read_texts"](tmp_path / name) == texts
+def held_out_loss(model, tokenizer):
+    """Of the last five conversations, one at a time, by the marks that transformers itself understands."""
+    marked = scripts.CHATML.replace(
+        "{{ m.content }}<|end|>",
+        "{% if m.role == 'assistant' %}{% generation %}{{ m.content }}<|end|>{% endgeneration %}{{ '' }}"
+        "{% else %}{{ m.content }}<|end|>{% endif %}{{ '' }}",
+    )
+    total = count = 0
+    for line in CHATS.read_text().splitlines()[-5:]:
+        options = {"chat_template": marked, "return_dict": True, "return_assistant_tokens_mask": True}
+        row = tokenizer.apply_chat_template(json.loads(line)["messages"], **options)
+        tokens, is_answer = torch.tensor([row["input_ids"]]), torch.tensor([row["assistant_masks"]]).bool()
+        total += model(tokens, labels=tokens.masked_fill(~is_answer, -100)).loss.item() * int(is_answer.sum())
+        count += int(is_answer.sum())
+    return total / count
+
+
+def train_and_go_on(flags, folder):
+    scripts.run_on_this_rank("finetune", [*flags, "--max-steps=3"], folder)
+    torch.distributed.barrier()
+    scripts.run_on_this_rank("finetune", [*flags, "--max-steps=5", "--merge"], folder)
+
+
+@pytest.mark.skipif(ranks.ON_GPU, reason="the reference is computed in fp32")
+@pytest.mark.slow
+@pytest.mark.parametrize("extra", [[], ["--load-in-4bit"]], ids=["lora", "qlora"])
+def test_a_chat_run_resumes_and_its_export_has_the_held_out_loss_that_it_printed(tmp_path, extra):
+    if extra:
+        pytest.importorskip("bitsandbytes")
+    flags = [*scripts.small_model_flags(tmp_path / "model"), "--data", CHATS, "--devices=2", "--lora-rank=4", *extra]
+    output = scripts.output_of(2, train_and_go_on, [*flags, "--save-every=2", "--accumulate=2"], tmp_path)
+    before, after_3, _, after_5 = map(float, re.findall(r"\(loss ([\d.]+)\)", output))
+    assert after_5 < after_3 < before
+    assert "Restored all states" in output
+    assert (tmp_path / "finetuned/model-step-3/adapter_model.safetensors").exists()
+    merged = tmp_path / "finetuned/merged-step-5"
+    exported = AutoModelForCausalLM.from_pretrained(merged), AutoTokenizer.from_pretrained(merged)
+    assert held_out_loss(*exported) == pytest.approx(after_5, abs=1e-3)
+
+
+HELLO = b'{"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]}\n'
 
 
 @pytest.mark.parametrize(
@@ -70,13 +82,21 @@ def test_a_file_saved_on_windows_reads_like_a_clean_one(tmp_path, name, lines, t
         (b"\n\n", "empty"),
         (b'{"text": "a"}\n{"text": \n', "line 2 is not JSON"),
         (b'\n{"body": "a"}\n', "line 2 is not of the form"),
-        (b"\xff\xfe", "utf-8"),
+        (b'{"text": "a"}\r\n\r\n\xff\xfe', "line 3 is not valid utf-8"),
+        (b'{"text": "\\ud800"}', "line 1 is not valid utf-8"),
+        (HELLO + b'{"text": "a"}', 'line 2 is not of the form {"messages"'),
+        (HELLO + HELLO.replace(b'"b"', b"3"), "line 2 is not of the form .* message 2"),
+        (HELLO + b"\n" + HELLO.replace(b"assistant", b"gpt"), "line 3 has no answer"),
+        (HELLO, "needs two conversations"),
     ],
 )
 def test_bad_data_gets_one_line(tmp_path, monkeypatch, content, cause):
+    import finetune
+
     path = tmp_path / "data.jsonl"
     if content is not None:
         path.write_bytes(content)
+    monkeypatch.setattr(finetune.AutoTokenizer, "from_pretrained", lambda _: scripts.tokenizer())
     monkeypatch.setattr(sys, "argv", ["finetune.py", "--data", str(path)])
     with pytest.raises(SystemExit, match=rf"^Cannot use --data .*{cause}.*\Z"):
-        EXAMPLE["main"]()
+        finetune.main()
