@@ -7,7 +7,8 @@ weight and whatever the model does between two collectives. That is why no layer
 on split heads, half a LoRA pair or a router.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -49,9 +50,19 @@ def all_to_all_together(tensors: Sequence[Tensor], split: int, join: int, group:
     return list(received.split([tensor.shape[split] // group.size for tensor in tensors], split))
 
 
+def all_to_all_rows(rows: Tensor, sent: list[int], received: list[int], group: Group) -> Tensor:
+    """Send each rank of the group in turn so many of the rows, and get so many from each."""
+    return _Rows.apply(rows, sent, received, group.name)
+
+
+def with_summed_gradient(tensor: Tensor, group: Group) -> Tensor:
+    """A tensor that all ranks have, whose gradient is to be the sum of theirs."""
+    return _SharedGradient.apply(tensor, partial(all_reduce, group=group))
+
+
 def with_true_gradient(tensor: Tensor, *groups: Group) -> Tensor:
     """A tensor that all ranks have, whose gradient is to be the mean of theirs, and so the true one on each."""
-    return _MeanGradient.apply(tensor, groups)
+    return _SharedGradient.apply(tensor, lambda gradient: mean(gradient, *groups))
 
 
 def mean(tensor: Tensor, *groups: Group) -> Tensor:
@@ -111,12 +122,28 @@ class _Collective(torch.autograd.Function):
         return _communicate(gradient.detach(), ctx.join, ctx.split, ctx.group, ctx.size), None, None, None, None
 
 
-class _MeanGradient(torch.autograd.Function):
+class _Rows(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, groups: tuple[Group, ...]) -> Tensor:
-        ctx.groups = groups
+    def forward(ctx: Any, rows: Tensor, sent: list[int], received: list[int], group: str) -> Tensor:
+        ctx.sent, ctx.received, ctx.group = sent, received, group
+        return raw.all_to_all_rows(rows.contiguous(), sent, received, group)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        if torch.is_grad_enabled():
+            raise ValueError(
+                "torch.autograd.grad with create_graph=True differentiates the backward pass, which expert "
+                "parallelism cannot do. Train without expert_parallel_size."
+            )
+        return raw.all_to_all_rows(gradient.contiguous(), ctx.received, ctx.sent, ctx.group), None, None, None
+
+
+class _SharedGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, share: Callable[[Tensor], Tensor]) -> Tensor:
+        ctx.share = share
         return tensor.clone()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        return mean(gradient, *ctx.groups), None
+        return ctx.share(gradient), None

@@ -1,5 +1,6 @@
 """What the user asked for, checked as far as it can be without a model."""
 
+import math
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, fields
@@ -40,9 +41,10 @@ class Options:
     wrap: tuple[type[nn.Module] | str, ...] | None = None
     tensor_parallel_plan: Mapping[str, str] = field(default_factory=dict)
     precision: str = "32-true"
+    expert_parallel_size: int = 1
 
     def __post_init__(self) -> None:
-        for name in ("tensor_parallel_size", "context_parallel_size", "replicate_size"):
+        for name in ("tensor_parallel_size", "context_parallel_size", "replicate_size", "expert_parallel_size"):
             if type(size := getattr(self, name)) is not int or size < 1:
                 raise ValueError(f"{name} must be a whole number from 1 up, not {size!r}.")
         for name in (each.name for each in fields(self) if each.type is bool):
@@ -88,6 +90,13 @@ class Options:
     def splits_sequence(self) -> bool:
         return self.sequence_parallel or self.context_parallel_size > 1
 
+    @property
+    def needs_proof(self) -> bool:
+        """Whether a block computes anything in another way than in one process."""
+        return (
+            self.padding_free or self.tensor_parallel_size * self.context_parallel_size * self.expert_parallel_size > 1
+        )
+
     def autocast(self, device: torch.device) -> AbstractContextManager[object]:
         """Lets fp32 inputs and buffers meet the half-precision weights."""
         if self.master_dtype.itemsize == 2:
@@ -103,4 +112,11 @@ class Options:
                 f"{needed}, which does not divide the number of ranks, {world_size}. Use a multiple of {needed} "
                 f"ranks, or sizes whose product divides {world_size}."
             )
-        return Topology(rank, world_size, tensor, context, replicas)
+        if (available := world_size // (tensor * replicas)) % (experts := self.expert_parallel_size):
+            sizes = " or ".join(str(fit) for fit in range(1, available + 1) if available % fit == 0)
+            raise ValueError(
+                f"expert_parallel_size={experts} does not divide the number of data- and context-parallel ranks in a "
+                f"replica, {available}, from which it takes its own. Use {sizes}, or a multiple of "
+                f"{tensor * replicas * math.lcm(context, experts)} ranks."
+            )
+        return Topology(rank, world_size, tensor, context, replicas, experts)

@@ -1,4 +1,4 @@
-"""One pass of a twin over padded and packed rows, and where two such passes part ways."""
+"""A training step of a twin on padded or on packed rows, and where two such steps part ways."""
 
 import inspect
 from collections.abc import Iterator, Mapping
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
+from lightning_safety.compat.torch.sharding.dtensor import local
 from lightning_safety.compat.transformers.models import IGNORE_INDEX, setting
 from lightning_safety.distributed.collectives import local_chunk
 from lightning_safety.distributed.mesh import Mesh
@@ -20,11 +21,12 @@ from lightning_safety.preflight.shrink import SPECIAL_TOKENS, VOCABULARY
 
 TOLERANCE = 1e-3  # rounding in fp32 stays near 1e-6, and the faults of a split are near 1
 ROWS = 3
+_RATE = 0.01
 Batch = dict[str, Any]
 
 
 def batches(model: Any, chunks: int, device: torch.device, real_only: bool = False) -> list[Batch]:
-    """Rows that are full, padded on the right and padded on the left, and rows of packed documents."""
+    """One for each of two steps: rows that are full or padded on either side, and if it can be, packed documents."""
     accepted = inspect.signature(model.forward).parameters
     if "input_ids" not in accepted:
         raise ValueError("it takes no input_ids")
@@ -46,43 +48,43 @@ def batches(model: Any, chunks: int, device: torch.device, real_only: bool = Fal
         batch["input_ids"] = tokens.masked_fill(~real, padding) if is_padded else tokens
         if "labels" in accepted and model.can_generate():
             batch["labels"] = tokens.masked_fill(~counted, IGNORE_INDEX)
-    return [batch for batch, _ in made]
+    return [made[0][0], made[-1][0]]
 
 
 @dataclass
 class Probe:
-    """What a model computed. ``steps`` has each module's first result, in the order in which they were ready."""
+    """What a model computed in a step. ``modules`` has each module's first result, in the order of their ends."""
 
     real_only: bool = False  # the outputs at the padding do not count
     outputs: dict[str, Tensor] = field(default_factory=dict)
     gradients: dict[str, Tensor] = field(default_factory=dict)
-    steps: dict[tuple[int, str], Tensor] = field(default_factory=dict)
+    modules: dict[str, Tensor] = field(default_factory=dict)
 
-    def forward(self, model: nn.Module, given: list[Batch]) -> Tensor:
+    def forward(self, model: nn.Module, batch: Batch) -> Tensor:
         """Returns a loss: the model's own, or for want of one a fixed mix of its main output."""
-        losses = []
-        for index, batch in enumerate(given):
-            with ExitStack() as hooks:
-                for name, module in model.named_modules():
-                    hooks.enter_context(module.register_forward_hook(partial(self._note, (index, name))))
-                output = model(**{name: v.clone() if isinstance(v, Tensor) else v for name, v in batch.items()})
-            named = output.items() if isinstance(output, Mapping) else enumerate(output)
-            results = {name: value for name, value in named if isinstance(value, Tensor) and value.is_floating_point()}
-            if self.real_only and (mask := batch.get("attention_mask")) is not None:
-                results = {name: _of_real_tokens(value, mask) for name, value in results.items()}
-            self.outputs |= {f"{name} of batch {index}": value.detach() for name, value in results.items()}
-            first = next(iter(results.values()))
-            mix = torch.arange(first.numel(), device=first.device).cos()
-            losses.append((first.flatten() * mix).mean())
-        return torch.stack(losses).sum()
+        with ExitStack() as hooks:
+            for name, module in model.named_modules():
+                hooks.enter_context(module.register_forward_hook(partial(self._note, name)))
+            output = model(**{name: v.clone() if isinstance(v, Tensor) else v for name, v in batch.items()})
+        named = output.items() if isinstance(output, Mapping) else enumerate(output)
+        results = {name: value for name, value in named if isinstance(value, Tensor) and value.is_floating_point()}
+        if self.real_only and (mask := batch.get("attention_mask")) is not None:
+            results = {name: _of_real_tokens(value, mask) for name, value in results.items()}
+        self.outputs = {str(name): value.detach() for name, value in results.items()}
+        first = next(iter(results.values()))
+        return (first.flatten() * torch.arange(first.numel(), device=first.device).cos()).mean()
 
-    def take_gradients(self, model: nn.Module) -> None:
+    def descend(self, model: nn.Module) -> None:
+        """Take the gradients from the model, and make a step of SGD with them."""
         for name, parameter in model.named_parameters():
             self.gradients[name] = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+            if parameter.grad is not None:
+                local(parameter).sub_(local(parameter.grad), alpha=_RATE)
+                parameter.grad = None
 
-    def _note(self, key: tuple[int, str], _: nn.Module, __: Any, output: Any) -> None:
+    def _note(self, name: str, _: nn.Module, __: Any, output: Any) -> None:
         if isinstance(hidden := main_output(output or [None] if isinstance(output, tuple) else output), Tensor):
-            self.steps.setdefault(key, hidden.detach().clone())
+            self.modules.setdefault(name, hidden.detach().clone())
 
 
 def _of_real_tokens(output: Tensor, mask: Tensor) -> Tensor:
@@ -109,8 +111,8 @@ def differences(whole: Probe, split: Probe) -> Iterator[tuple[str, float]]:
 
 def first_stray(whole: Probe, split: Probe, sequence: SequenceSplit, mesh: Mesh) -> tuple[int, str, float] | None:
     """The index, name and error of the first module whose result is not this rank's part of the unsplit one."""
-    for index, (key, want) in enumerate(whole.steps.items()):
-        got = split.steps.get(key)
+    for index, (name, want) in enumerate(whole.modules.items()):
+        got = split.modules.get(name)
         if got is None or not want.is_floating_point() or not got.ndim == want.ndim == 3 or len(want) != ROWS:
             continue
         present = torch.ones_like(want)
@@ -118,7 +120,7 @@ def first_stray(whole: Probe, split: Probe, sequence: SequenceSplit, mesh: Mesh)
             for features in (lambda x: x, partial(local_chunk, dim=2, group=mesh.tensor)):
                 mine = features(part(want))
                 if mine.shape == got.shape and not (e := _error(mine, got * features(part(present)))) <= TOLERANCE:
-                    return index, key[1], e
+                    return index, name, e
     return None
 
 

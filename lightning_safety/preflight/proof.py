@@ -1,5 +1,6 @@
 """The proof itself: a twin goes through ``parallelize``, and must compute what an unsplit one does.
 
+Both take two steps, since some faults need what an earlier one left behind, as in memory that a kernel does not write.
 Every function here is collective, and ends the same way on all ranks.
 """
 
@@ -53,7 +54,7 @@ def prove(model: Any, styles: Styles, mesh: Mesh, options: Options) -> set[nn.Mo
         warnings.simplefilter("ignore")
         warnings.simplefilter("error", PaddingKept)  # or the proof would hold for an option that did nothing
         with mesh.hosts.fail_together(_verdict):
-            guide = build_guide(model, options.tensor_parallel_size)
+            guide = build_guide(model, options.tensor_parallel_size, options.expert_parallel_size)
         try:
             return _compare(model, guide, original, mesh, options, seed=1)
         except Inexact:  # rounding can tip a router's near tie, but hardly again with other weights
@@ -67,68 +68,73 @@ def _compare(
     with mesh.hosts.fail_together(_verdict):
         plain, twin = (Twin(model, guide, mesh.device, seed) for _ in range(2))
         given = batches(plain.model, sequence.size, mesh.device, options.padding_free)
-        whole = _run_whole(plain.model, given, options)
-    ran = {name for _, name in whole.steps}
+        wholes = _run_whole(plain.model, given, options)
+    ran = {name for whole in wholes for name in whole.modules}
     covered = {module for name, module in model.named_modules() if name in ran}
 
     # The results identify what the twin computes, whichever function or setting made it so.
     parts = tuple((type(module).forward, styles.get(module)) for module in model.modules())
-    key = (parts, checksum(whole.outputs), repr(options), original.dtype, mesh.topology)
+    key = (parts, checksum([whole.outputs for whole in wholes]), repr(options), original.dtype, mesh.topology)
     if not mesh.hosts.any([twin.patched or key not in _proved])[0]:
         return covered
 
     with mesh.hosts.fail_together(_verdict):  # the twin's sizes may not suit the mesh, though the model's do
         twin_styles = {part: style for module, style in styles.items() if (part := twin.of(module)) is not None}
         session = parallelize(twin.model, mesh, options, Original(twin_styles, original.dtype))
-    with mesh.hosts.fail_together(partial(_verdict, split_twin=twin.model)):
-        split = _run_split(twin.model, given, session)
-    if difference := min(filter(None, mesh.hosts.gather(next(differences(whole, split), None))), default=None):
-        with mesh.hosts.fail_together(_verdict):
-            _check_steady(Twin(model, guide, mesh.device, seed).model, given, whole, options)
-        stray = min(filter(None, mesh.hosts.gather(first_stray(whole, split, sequence, mesh))), default=None)
-        what, error = difference if stray is None else (f"the output of {stray[1]}", stray[2])
-        raise Inexact(f"{what} is the first to differ from the unsplit twin's, by {error:.1%}")
+    for number, (batch, whole) in enumerate(zip(given, wholes, strict=True), 1):
+        with mesh.hosts.fail_together(partial(_verdict, split_twin=twin.model)):
+            split = _step_split(twin.model, batch, session)
+        if difference := min(filter(None, mesh.hosts.gather(next(differences(whole, split), None))), default=None):
+            with mesh.hosts.fail_together(_verdict):
+                _check_steady(Twin(model, guide, mesh.device, seed).model, given, wholes, options)
+            stray = min(filter(None, mesh.hosts.gather(first_stray(whole, split, sequence, mesh))), default=None)
+            what, error = difference if stray is None else (f"the output of {stray[1]}", stray[2])
+            raise Inexact(f"{what} is the first to differ from the unsplit twin's, by {error:.1%} in step {number}")
     _proved.add(key)
     return covered
 
 
-def _run_whole(model: nn.Module, given: list[Batch], options: Options) -> Probe:
+def _run_whole(model: nn.Module, given: list[Batch], options: Options) -> list[Probe]:
     # Packed documents are kept apart in every layout, and here by the model's own attention under a mask.
     watch_calls(model, states={}, announce=lambda _: None, builds_masks=True)
     for module in model.modules():  # the model's own recomputation would not keep them so
         take_over_checkpointing(module)
-    whole, streams = Probe(options.padding_free), _random_state(given)
-    loss = whole.forward(model, given)
-    if _random_state(given) != streams:
-        (again := Probe(options.padding_free)).forward(model, given)
+    return [_step_whole(model, batch, options) for batch in given]
+
+
+def _step_whole(model: nn.Module, batch: Batch, options: Options) -> Probe:
+    whole, streams = Probe(options.padding_free), _random_state(batch)
+    loss = whole.forward(model, batch)
+    if _random_state(batch) != streams:
+        (again := Probe(options.padding_free)).forward(model, batch)
         if any(not torch.allclose(again.outputs[name], value, 1e-4, 1e-5) for name, value in whole.outputs.items()):
             raise ValueError("it draws random numbers other than for dropout")
     if not {leaf for leaf in leaves([loss]) if isinstance(leaf, nn.Parameter)} <= set(model.parameters()):
         raise ValueError("a hook or a patch uses weights from outside the twin")
     loss.backward()
-    whole.take_gradients(model)
+    whole.descend(model)
     if not all(tensor.isfinite().all() for tensor in (loss, *whole.gradients.values())):
         raise ValueError("its results with random weights are not finite")
     return whole
 
 
-def _check_steady(model: nn.Module, given: list[Batch], whole: Probe, options: Options) -> None:
+def _check_steady(model: nn.Module, given: list[Batch], wholes: list[Probe], options: Options) -> None:
     """A difference says nothing about a twin that blows up the last bits of its weights as much."""
     for parameter in filter(torch.is_floating_point, model.parameters()):
         parameter.data *= 1 + torch.randn_like(parameter) * _ROUNDING
-    if any(differences(whole, _run_whole(model, given, options))):
+    if any(map(any, map(differences, wholes, _run_whole(model, given, options)))):
         raise ValueError("with random weights, rounding alone changes its results")
 
 
-def _run_split(model: nn.Module, given: list[Batch], session: Session) -> Probe:
+def _step_split(model: nn.Module, batch: Batch, session: Session) -> Probe:
     split = Probe(session.options.padding_free)
     with session.step(session.agree(Phase.SETUP), backward_follows=True):
-        loss = split.forward(model, given)
+        loss = split.forward(model, batch)
     session.finish_forward()
     with session.backward(loss) as loss:
         loss.backward()
     session.rest()
-    split.take_gradients(model)
+    split.descend(model)
     return split
 
 
@@ -148,7 +154,7 @@ def _culprit(error: Exception, twin: nn.Module) -> str:
     return next(filter(None, reversed(running)), "the step")
 
 
-def _random_state(given: list[Batch]) -> int:
-    device = given[0]["input_ids"].device
+def _random_state(batch: Batch) -> int:
+    device = batch["input_ids"].device
     on_device = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
     return checksum([torch.get_rng_state(), on_device])

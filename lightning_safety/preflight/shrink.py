@@ -31,29 +31,29 @@ _KINDS = {
 }
 
 
-def shrink(config: Any, parts: int = 1) -> Any:
-    """A small copy, whose heads and widths ``parts`` tensor-parallel ranks can divide."""
+def shrink(config: Any, parts: int = 1, holders: int = 1) -> Any:
+    """A small copy, whose heads and widths ``parts`` tensor-parallel ranks can divide, and its experts ``holders``."""
     small = copy.deepcopy(config)
-    _shrink(small, max(parts, 2))
+    _shrink(small, max(parts, 2), holders)
     return small
 
 
-def _shrink(config: Any, parts: int) -> None:
+def _shrink(config: Any, parts: int, holders: int) -> None:
     settings = vars(config)
     real = copy.copy(settings)
     for table in (settings, *layer_overrides(config)):
         for name, value in table.items():
             if is_config(value):
-                _shrink(value, parts)
+                _shrink(value, parts, holders)
             elif isinstance(value, dict) and "rope" in name:
                 _shrink_rotary(value)
             elif isinstance(value, list | tuple):
-                table[name] = type(value)(_small(name, item, real, parts) for item in value)
+                table[name] = type(value)(_small(name, item, real, parts, holders) for item in value)
             else:
-                table[name] = _small(name, value, real, parts)
+                table[name] = _small(name, value, real, parts, holders)
 
 
-def _small(name: str, value: Any, real: dict[str, Any], parts: int) -> Any:
+def _small(name: str, value: Any, real: dict[str, Any], parts: int, holders: int) -> Any:
     if type(value) is not int or value <= 1:
         return value
     heads = 2 * parts
@@ -80,7 +80,7 @@ def _small(name: str, value: Any, real: dict[str, Any], parts: int) -> Any:
             return min(value, SPAN if name.startswith("index") else 2)
         case "experts":  # at least two in each group that the router ranks
             groups = _first(real, ("n_group", "num_expert_group")) or 1
-            return min(value, math.lcm(4, parts, 2 * groups))
+            return min(value, math.lcm(4, parts, holders, 2 * groups))
         case "span":
             return min(value, SPAN)
         case "positions":

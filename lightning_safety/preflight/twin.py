@@ -24,11 +24,11 @@ _SMALL, _TOO_LARGE = 4_000_000, 200_000_000  # weights
 _HALF_PRECISION_KERNELS = re.compile("flash|flex")
 
 
-def build_guide(model: Any, parts: int) -> nn.Module:
+def build_guide(model: Any, parts: int, holders: int = 1) -> nn.Module:
     """A stock model of the same class at toy size. A model that is small already guides itself."""
     if _weights(model) <= _SMALL and not any(buffer.is_meta for buffer in model.buffers()):
         return model
-    config = copy.deepcopy(model.config) if _weights(model) <= _SMALL else shrink(model.config, parts)
+    config = copy.deepcopy(model.config) if _weights(model) <= _SMALL else shrink(model.config, parts, holders)
     _make_comparable(config)
     with torch.device("meta"):
         if (count := _weights(type(model)(copy.deepcopy(config)))) > _TOO_LARGE:

@@ -43,7 +43,8 @@ def verify(module: nn.Module, mesh: Mesh, options: Options) -> list[str]:
 
 
 def name_layout(options: Options) -> str:
-    names = ("tensor_parallel_size", "sequence_parallel", "context_parallel_size", "padding_free")
+    names = ("tensor_parallel_size", "sequence_parallel", "context_parallel_size")
+    names += ("expert_parallel_size", "padding_free")
     chosen = [f"{name}={value}" for name in names if (value := getattr(options, name)) is not getattr(Options, name)]
     return ", ".join(chosen) or "data parallelism"
 
@@ -51,7 +52,7 @@ def name_layout(options: Options) -> str:
 def _prove_all(module: nn.Module, mesh: Mesh, options: Options) -> Iterator[str]:
     by_model: dict[object, list[StackPlan]] = {}
     for plan in make_plan(module, options).stacks:
-        if plan.is_split or plan.drops_padding or not (mesh.topology.model_parallel_size > 1 or options.padding_free):
+        if plan.is_split or plan.drops_padding or plan.shares_experts or not options.needs_proof:
             by_model.setdefault(plan.stack.model, []).append(plan)
     for plans in by_model.values():
         title = plans[0].stack.title
@@ -68,7 +69,12 @@ def _prove_model(plans: list[StackPlan], mesh: Mesh, options: Options) -> str:
     if (model := plans[0].stack.model) is None:
         raise Unproved("it is not a Hugging Face model")
     styles = {module: style for plan in plans for module, style in plan.styles.items()}
-    covered = prove(model, styles, mesh, replace(options, padding_free=any(plan.drops_padding for plan in plans)))
+    own = replace(
+        options,
+        padding_free=any(plan.drops_padding for plan in plans),
+        expert_parallel_size=options.expert_parallel_size if any(plan.shares_experts for plan in plans) else 1,
+    )
+    covered = prove(model, styles, mesh, own)
     agrees = "matches one process" if options.float8 else "is exact"  # which a run in float8 never is
     if idle := [part.name for plan in plans for part in plan.blocks if part.block not in covered]:
         raise Unproved(f"text alone does not reach {idle[0]}; what it does reach {agrees}")
@@ -89,6 +95,8 @@ def _alternatives(options: Options) -> list[tuple[Options, str]]:
     found = [(other, "") for other in others if other != options and size > 1]
     if options.padding_free and size > 1:
         found.insert(0, (replace(options, padding_free=False), ""))
+    if options.expert_parallel_size > 1 and (other := replace(options, expert_parallel_size=1)).needs_proof:
+        found.insert(0, (other, ""))
     if options.tensor_parallel_plan and options.tensor_parallel_size > 1:
         found.insert(0, (replace(options, tensor_parallel_plan={}), " without your tensor_parallel_plan"))
     return found

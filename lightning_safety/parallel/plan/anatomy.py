@@ -57,6 +57,12 @@ def is_experts(module: nn.Module) -> bool:
     return stacked and traits.EXPERTS_ARGUMENTS.fullmatch(arguments) is not None
 
 
+def has_stacked_weights(module: nn.Module) -> bool:
+    """Whether it holds a stack of matrices, as experts do, however it is called."""
+    is_convolution = isinstance(module, nn.Conv1d | nn.ConvTranspose1d)
+    return not is_convolution and any(weight.ndim == 3 for weight in module.parameters(recurse=False))
+
+
 def is_dense_mlp(module: nn.Module) -> bool:
     """Whether it is a library's MLP that takes the hidden states alone, and treats each token by itself."""
     if not traits.MLP.search(type(module).__name__) or not type(module).__module__.startswith(traits.MODEL_LIBRARIES):

@@ -14,6 +14,7 @@ from lightning_safety.parallel.options import Options
 from lightning_safety.parallel.plan import traits
 from lightning_safety.parallel.plan.anatomy import attention_modules, drops_out, is_dense_mlp
 from lightning_safety.parallel.plan.branches import Branch, closing_modules, plan_branches
+from lightning_safety.parallel.plan.experts import Experts, plan_experts
 from lightning_safety.parallel.plan.tensor_parallel.styles import COLWISE, GATHER_OUTPUT, Style, Styles
 
 
@@ -53,6 +54,8 @@ class BlockPlan:
     has_dropout: bool
     input_dtype: torch.dtype | None  # to which the hidden states are cast on the way in
     units: tuple[Unit, ...]  # the innermost first
+    experts: Experts | None  # those that expert parallelism shares out
+    always_recomputed: bool  # and not only when the model's own switch says so
     float8: tuple[str, ...] = ()  # the linear layers that multiply in float8
     not_float8: tuple[str, ...] = ()  # for each of the others, the reason
 
@@ -92,4 +95,6 @@ def plan_block(
         has_dropout=any(map(drops_out, paths)),
         input_dtype=input_dtype,
         units=(Unit("", "across_tensor" if styles else "all_ranks"),),
+        experts=plan_experts(block, branches, options.sequence_parallel) if options.expert_parallel_size > 1 else None,
+        always_recomputed=bool(options.activation_checkpointing),
     )

@@ -5,6 +5,7 @@ from enum import Flag, auto
 
 from torch import nn
 
+from lightning_safety.compat.experts import has_experts_interface
 from lightning_safety.parallel.plan import traits
 from lightning_safety.parallel.plan.anatomy import attention_modules, needs_whole_sequence
 from lightning_safety.parallel.plan.structure import has_forward
@@ -40,7 +41,8 @@ def _kind(name: str, branch: nn.Module, styles: Styles, sequence_parallel: bool)
     start = Branch.LOCAL if used == {ROWWISE} else Branch.ALL_GATHER
     # Where the sum is the branch's result, summing and cutting are one collective, at half the traffic.
     closing = closing_modules(branch, styles)
-    if len(closing) == 1 and closing[0] in (branch, *branch.children()) and styles[closing[0]].dim == 1:
+    is_last = len(closing) == 1 and closing[0] in (branch, *branch.children()) and styles[closing[0]].dim == 1
+    if is_last and not any(map(has_experts_interface, branch.modules())):
         return start | Branch.REDUCE_SCATTER
     return start if used == {COLWISE} else start | Branch.LOCAL_CHUNK
 

@@ -12,6 +12,7 @@ from lightning_safety.compat.transformers.weights import float32_names
 from lightning_safety.parallel.options import Options
 from lightning_safety.parallel.plan.anatomy import has_activated_lora, is_attention
 from lightning_safety.parallel.plan.block import BlockPlan, plan_block
+from lightning_safety.parallel.plan.experts import check_experts, find_experts
 from lightning_safety.parallel.plan.float8 import check_float8_layers, plan_float8, spared_weights
 from lightning_safety.parallel.plan.masks import text_stacks, why_mask_is_needed
 from lightning_safety.parallel.plan.structure import Stack, find_stacks, shared_parameters
@@ -35,6 +36,10 @@ class StackPlan:
     def is_split(self) -> bool:
         """If not, each rank of a model-parallel group computes the stack in full."""
         return self.splits_sequence or self.blocks[0].tensor_parallel
+
+    @property
+    def shares_experts(self) -> bool:
+        return any(plan.experts for plan in self.blocks)
 
     @property
     def styles(self) -> Styles:
@@ -64,6 +69,8 @@ def make_plan(module: nn.Module, options: Options, original: Original | None = N
             "activation_checkpointing cannot recompute an activated LoRA (alora_invocation_tokens), whose offsets PEFT "
             "keeps only for a model's own checkpointing. Call model.gradient_checkpointing_enable() instead."
         )
+    if options.expert_parallel_size > 1:
+        check_experts(stacks, options.expert_parallel_size)
     shared, float32 = shared_parameters(module, stacks), _float32_weights(module, dtype)
     plans = _plan_stacks(stacks, shared, float32, options, given)
     if options.padding_free:
@@ -169,6 +176,9 @@ def _split(
         styles = {m: given[m] for block in stack.blocks.values() for m in block.modules() if m in given}
     elif options.tensor_parallel_size > 1:
         styles = resolve_styles(stack, options.tensor_parallel_plan, shared, options.tensor_parallel_size)
+        for block in stack.blocks.values() if options.expert_parallel_size > 1 else ():
+            routed = {part for layers in find_experts(block).values() for part in layers[0].modules()}
+            styles = {module: style for module, style in styles.items() if module not in routed}
         check_divisible(stack, styles, options.tensor_parallel_size)
     if options.splits_sequence:
         _check_splittable(stack, stacks, options)

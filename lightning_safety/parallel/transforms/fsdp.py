@@ -1,6 +1,7 @@
 """FSDP2 itself, and the weights as it needs them: with the right dtype, the right device, and rank 0's values."""
 
-from collections.abc import Collection, Iterable, Set
+from collections.abc import Collection, Iterable, Iterator, Sequence, Set
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -8,13 +9,15 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard
 
-from lightning_safety.compat.torch.sharding.fsdp import ensure_mean, outside_inference_mode
+from lightning_safety.compat.torch.sharding.dtensor import local
+from lightning_safety.compat.torch.sharding.fsdp import ensure_mean, outside_inference_mode, units_in
 from lightning_safety.diagnosis.ranks import name_ranks
 from lightning_safety.distributed.mesh import Mesh
 from lightning_safety.distributed.sync_check import Message, Phase, as_bytes, checksum, sync_check
 from lightning_safety.parallel.options import Options
+from lightning_safety.parallel.plan.anatomy import has_stacked_weights
 from lightning_safety.parallel.plan.module import Plan
 from lightning_safety.parallel.runtime.root import Root
 from lightning_safety.parallel.transforms.precision import needs_master_weight
@@ -72,9 +75,11 @@ def shard(unit: nn.Module, mesh: DeviceMesh, left_out: Set[nn.Parameter], option
     ensure_mean(mesh)
     reduce_dtype = torch.promote_types(options.compute_dtype, torch.float32)
     offload = CPUOffloadPolicy(pin_memory=mesh.device_type != "cpu") if options.cpu_offload else OffloadPolicy()
+    cuts = {weight: Shard(_even_dim(weight, mesh.size(mesh.ndim - 1))) for weight in _stacked_weights(unit)}
     fully_shard(
         unit,
         mesh=mesh,
+        shard_placement_fn=cuts.get,
         # The root's weights are the first that backward needs.
         reshard_after_forward=options.reshard_after_forward and not isinstance(unit, Root),
         # FSDP would cast every input, the fp32 rotary tables of some models included.
@@ -84,11 +89,30 @@ def shard(unit: nn.Module, mesh: DeviceMesh, left_out: Set[nn.Parameter], option
     )
 
 
+def prefetch_inner_units(blocks: Sequence[Any]) -> None:
+    """In backward a block's experts prefetch the block before, so let the block itself prefetch that one's experts."""
+    for (_, *earlier), (block, *inner) in pairwise(map(units_in, blocks)):
+        if earlier and inner:
+            block.set_modules_to_backward_prefetch(earlier)
+
+
 def gather_for_inference(unit: Any, *_: Any) -> None:
     """A pre-hook, ahead of FSDP's own."""
     if torch.is_inference_mode_enabled():
         with outside_inference_mode():
             unit.unshard()
+
+
+def _stacked_weights(unit: nn.Module) -> Iterator[nn.Parameter]:
+    for module in () if isinstance(unit, Root) else filter(has_stacked_weights, unit.modules()):
+        yield from module.parameters(recurse=False)
+
+
+def _even_dim(weight: nn.Parameter, ranks: int) -> int:
+    """FSDP would pad a few experts to the number of ranks, and leave most ranks nothing. It pads no other dimension."""
+    shape = local(weight).shape
+    dims = range(len(shape) - (not weight.is_floating_point()))  # packed weights keep their rows whole
+    return next((dim for dim in dims if shape[dim] % ranks == 0), 0)
 
 
 def _from_rank_zero(tensor: Tensor, mesh: Mesh) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule
 
 
 @contextmanager
@@ -21,14 +22,37 @@ def outside_inference_mode() -> Iterator[None]:
 
 def enter(unit: Any, *inputs: Tensor) -> tuple[Tensor, ...]:
     """Do what FSDP does before ``unit.forward``: gather its weights, and have backward reduce their gradients."""
+    # On a GPU, torch 2.7 to 2.11 fail on a root that has no arguments at all.
+    return enter_with(unit, inputs, {"unused": None})[0]
+
+
+def enter_with(unit: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """``enter``, for any arguments. Go on with those that it returns."""
     with outside_inference_mode():
-        # On a GPU, torch 2.7 to 2.11 fail on a root that has no arguments at all.
-        return unit._get_fsdp_state()._pre_forward(unit, inputs, {"unused": None})[0]
+        return unit._get_fsdp_state()._pre_forward(unit, args, kwargs)
 
 
 def leave(unit: Any, output: Any) -> Any:
     """Do what FSDP does after ``unit.forward``: free its weights, and have backward gather them again."""
     return unit._get_fsdp_state()._post_forward(unit, (), output)
+
+
+def remove_hooks(unit: Any) -> None:
+    """From now on, only ``enter`` and ``leave`` gather and free the unit, and no call of it."""
+    state = unit._get_fsdp_state()
+    state._pre_forward_hook_handle.remove()
+    state._post_forward_hook_handle.remove()
+
+
+def gather_local_parts(unit: Any) -> None:
+    """Have weights that were DTensors before FSDP cut them be gathered as their plain local parts."""
+    for weight in records(unit):
+        weight.is_dtensor, weight._unsharded_dtensor_spec = False, None
+
+
+def units_in(block: nn.Module) -> list[Any]:
+    """The block, and the units inside it."""
+    return [part for part in block.modules() if isinstance(part, FSDPModule)]
 
 
 def wait_for_edits(root: Any) -> None:

@@ -1,0 +1,47 @@
+"""transformers' experts interface, and the adapters that PEFT's ``target_parameters`` puts around such experts."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+_MARKS = ("config", "has_bias", "is_transposed", "num_experts")  # the first three are the interface's own
+_SKIPPING = ("auto", "grouped_mm")
+
+
+def has_experts_interface(module: nn.Module) -> bool:
+    """Whether it stacks experts, and takes tokens, the numbers of their experts and the weights of those."""
+    return all(name in vars(module) for name in _MARKS) and hasattr(module.config, "_experts_implementation")
+
+
+def allow_skipping(experts: nn.Module) -> None:
+    """Have the number ``num_experts`` stand for no expert, where transformers knows of that."""
+    if "_is_expert_parallel" in vars(experts):
+        vars(experts)["_is_expert_parallel"] = True
+
+
+def skips(experts: Any) -> bool:
+    """Whether such choices cost no product, and the rows that the kernel leaves unwritten for them are cleared."""
+    return vars(experts).get("_is_expert_parallel", False) and experts.config._experts_implementation in _SKIPPING
+
+
+def layers_of(experts: Any) -> Iterator[Any]:
+    """PEFT's wrappers from the outside in, one for each adapted parameter, and last the experts themselves."""
+    yield experts
+    if "parameter_name" in vars(experts):
+        yield from layers_of(experts.base_layer)
+
+
+def adapter_factors(wrapper: Any) -> tuple[list[nn.Module], list[nn.Module]]:
+    """The layers whose weights are (experts x rank, inputs), and those whose weights are (outputs, rank x experts)."""
+    return list(wrapper.lora_A.values()), list(wrapper.lora_B.values())
+
+
+def adapter_settings(wrapper: Any, count: int) -> dict[str, object]:
+    """The attributes with which a wrapper adapts only so many experts. It takes a single one for a linear layer."""
+    return {"num_experts": count, "fan_in_fan_out": not vars(wrapper).get("_did_swap_in_out_features", False)}
+
+
+def adapter_state(wrapper: Any) -> object:
+    """What decides, apart from the weights, what a wrapper adds."""
+    return None if wrapper.disable_adapters else (wrapper.active_adapters, wrapper.scaling)
