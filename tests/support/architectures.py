@@ -4,6 +4,7 @@ import copy
 import inspect
 import os
 import re
+from pathlib import Path
 
 import lightning as L
 import torch
@@ -11,9 +12,11 @@ import transformers
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
+from transformers.models.auto.configuration_auto import model_type_to_module_name
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from lightning_safety import FSDP2SafeStrategy
+from lightning_safety.compat.experts import has_experts_interface
 from lightning_safety.compat.transformers.config import is_config
 from lightning_safety.parallel.runtime.cache import watch_calls
 from lightning_safety.preflight.shrink import shrink
@@ -25,10 +28,16 @@ LAYOUTS = {
     "tp + sp": {"tensor_parallel_size": 2, "sequence_parallel": True},
     "cp": {"context_parallel_size": 2},
 }
-OPTIONS = LAYOUTS | {"padding_free": {"padding_free": True}}
-DATA_PARALLEL = ("dp", "padding_free")
+EXPERT_LAYOUTS = {
+    "ep": {"expert_parallel_size": 2},
+    "ep + tp + sp": {"expert_parallel_size": 2} | LAYOUTS["tp + sp"],
+    "ep + cp": {"expert_parallel_size": 4} | LAYOUTS["cp"],
+}
+OPTIONS = LAYOUTS | {"padding_free": {"padding_free": True}} | EXPERT_LAYOUTS
+DATA_PARALLEL = ("dp", "padding_free", "ep")
 LENGTH, TOLERANCE = 15, 1e-3
 RATE = 100.0  # for a single step, whose smallest changes must not be lost in rounding the weights
+EXPERT_STEPS, EXPERT_RATE = 3, 0.1
 
 # Early onsets and short periods, so that a few layers hold every kind.
 PATTERNS = {
@@ -65,9 +74,25 @@ SETTINGS = {
 AMPLIFY_ROUNDING = {"dory"}
 
 
-def tiny(family, auto=transformers.AutoModelForCausalLM):
+# For those that are dense by default.
+GEMMA_EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
+WITH_EXPERTS = {"gemma4": {"text_config": GEMMA_EXPERTS}, "gemma4_text": GEMMA_EXPERTS}
+
+
+def expert_families():
+    """Those whose code uses the experts interface."""
+    folder = Path(transformers.__file__).with_name("models")
+    sources = {family: (folder / model_type_to_module_name(family)).glob("modeling_*.py") for family in FAMILIES}
+    return [f for f, paths in sources.items() if any(b"@use_experts_implementation" in p.read_bytes() for p in paths)]
+
+
+def ranks_for(layout):
+    return 4 if layout in EXPERT_LAYOUTS and layout not in DATA_PARALLEL else 2
+
+
+def tiny(family, auto=transformers.AutoModelForCausalLM, **settings):
     """The same weights on every call, without dropout. No vector is all ones or all zeros."""
-    config = shrink(transformers.AutoConfig.for_model(family, **SETTINGS.get(family, {})))
+    config = shrink(transformers.AutoConfig.for_model(family, **copy.deepcopy(SETTINGS.get(family, {}) | settings)))
     _cut_down(config)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
@@ -119,20 +144,28 @@ def summed_loss(model, rows):
     return loss, (labels != -100).sum()
 
 
-def plain_update(model):
-    """Each weight's change in one SGD step on the mean loss over all labels. The model stays as it was."""
+def plain_update(model, steps=1, rate=RATE):
+    """Each weight's change in SGD steps on the mean loss over all labels. The model stays as it was."""
+    changes = {name: torch.zeros_like(p) for name, p in model.named_parameters()}
     model = copy.deepcopy(model)
     watch_calls(
         model, {}, lambda _: None, builds_masks=True
     )  # keeps packed documents apart, which test_packing.py checks by itself
-    losses, counts = zip(*(summed_loss(model, rows) for rows in batches(model)), strict=True)
-    (sum(losses) / sum(counts)).backward()
-    return {name: torch.zeros_like(p) if p.grad is None else -RATE * p.grad for name, p in model.named_parameters()}
+    for _ in range(steps):
+        losses, counts = zip(*(summed_loss(model, rows) for rows in batches(model)), strict=True)
+        (sum(losses) / sum(counts)).backward()
+        for name, parameter in model.named_parameters():
+            if parameter.grad is not None:
+                changes[name] -= rate * parameter.grad
+                parameter.data -= rate * parameter.grad
+        model.zero_grad()
+    return changes
 
 
 class Module(L.LightningModule):
-    def __init__(self, model):
+    def __init__(self, model, rate=RATE):
         super().__init__()
+        self.rate = rate
         self.model, self.batches, self.started, self.share = model, batches(model), False, 1
 
     def on_train_start(self):
@@ -150,25 +183,28 @@ class Module(L.LightningModule):
         return {"loss": loss / count, "loss_weight": count}
 
     def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), RATE)
+        return torch.optim.SGD(self.parameters(), self.rate)
 
 
 def trial(family, layout, auto=transformers.AutoModelForCausalLM, **options):
-    """Call on two ranks. Returns a verdict, such as ``exact``, ``refused`` or ``wrong``, and its detail."""
-    in_double = family in AMPLIFY_ROUNDING
+    """Call on the layout's ranks. Returns a verdict, such as ``exact``, ``refused`` or ``wrong``, and its detail."""
+    in_double, by_experts = family in AMPLIFY_ROUNDING, layout in EXPERT_LAYOUTS
+    steps, rate = (EXPERT_STEPS, EXPERT_RATE) if by_experts else (1, RATE)
     try:
-        model = tiny(family, auto).to(torch.float64 if in_double else torch.float32)
-        wanted = plain_update(model)
+        model = tiny(family, auto, **WITH_EXPERTS.get(family, {}) if by_experts else {})
+        model.to(torch.float64 if in_double else torch.float32)
+        assert not by_experts or any(map(has_experts_interface, model.modules())), "it has no experts"
+        wanted = plain_update(model, steps, rate)
         assert all(change.isfinite().all() for change in wanted.values()), "its gradients are not finite"
     except Exception as error:
         return "no toy", _line(error)
-    before, module = {name: p.detach().clone() for name, p in model.named_parameters()}, Module(model)
+    before, module = {name: p.detach().clone() for name, p in model.named_parameters()}, Module(model, rate)
     strategy = FSDP2SafeStrategy(**OPTIONS[layout], **options, timeout=60)
     settings = {
         "precision": "64-true" if in_double else "32-true",
-        "accumulate_grad_batches": 1 + (layout not in DATA_PARALLEL),
+        "accumulate_grad_batches": 1 + (layout not in DATA_PARALLEL and not by_experts),
     }
-    trainer = ranks.trainer(strategy=strategy, max_steps=1, **settings)
+    trainer = ranks.trainer(strategy=strategy, max_steps=steps, **settings)
     try:
         trainer.fit(module, torch.utils.data.DataLoader([0, 1], batch_size=None))
     except Exception as error:
@@ -185,12 +221,15 @@ def trial(family, layout, auto=transformers.AutoModelForCausalLM, **options):
 
 
 def _check_split(module, layout):
+    for experts in filter(has_experts_interface, module.modules()) if layout in EXPERT_LAYOUTS else ():
+        if len(experts.down_proj.to_local()) * OPTIONS[layout]["expert_parallel_size"] > experts.num_experts:
+            return "unsplit", "a rank holds more than its share of the experts"
     weights = [weight for weight in module.parameters() if isinstance(weight, DTensor)]
     held = sum(weight.to_local().numel() for weight in weights) / sum(weight.numel() for weight in module.parameters())
     by_width = [w for w in weights if "tensor" in w.device_mesh.mesh_dim_names and w.placements[-1].is_shard()]
     if (
         (layout in DATA_PARALLEL and held > 0.6)
-        or (layout == "tp + sp" and not by_width)
+        or ("tp" in layout and not by_width)
         or (layout not in DATA_PARALLEL and module.share > 0.6)
         or (layout == "padding_free" and os.environ["RANK"] == "0" and module.share == 1)
     ):

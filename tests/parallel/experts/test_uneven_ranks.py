@@ -68,8 +68,8 @@ def test_with_adapters_frozen_blocks_and_more_ranks():
 
 
 def fails(error, words, build, step):
+    trainer = parity.trainer(EP | {"verify": False, "timeout": 60})
     with pytest.raises(error, match=words):
-        trainer = parity.trainer(EP | {"verify": False, "timeout": 60})
         trainer.fit(parity.Task(build(), step), parity.loader([default_collate(models.rows(2))]))
 
 
