@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 _MARKS = ("config", "has_bias", "is_transposed", "num_experts")  # the first three are the interface's own
+SHARE_SETTINGS = ("num_experts", "fan_in_fan_out")  # all attributes that change for a share of the experts
 _SKIPPING = ("auto", "grouped_mm")
 
 

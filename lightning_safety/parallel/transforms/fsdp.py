@@ -110,9 +110,7 @@ def _stacked_weights(unit: nn.Module) -> Iterator[nn.Parameter]:
 
 def _even_dim(weight: nn.Parameter, ranks: int) -> int:
     """FSDP would pad a few experts to the number of ranks, and leave most ranks nothing. It pads no other dimension."""
-    shape = local(weight).shape
-    dims = range(len(shape) - (not weight.is_floating_point()))  # packed weights keep their rows whole
-    return next((dim for dim in dims if shape[dim] % ranks == 0), 0)
+    return next((dim for dim, size in enumerate(local(weight).shape) if size % ranks == 0), 0)
 
 
 def _from_rank_zero(tensor: Tensor, mesh: Mesh) -> Tensor:

@@ -35,24 +35,24 @@ _NOT_ONCE = (
 
 
 class SharedExperts:
-    """Make it before the block's conversions, and call ``shard`` after them."""
+    """Make it before the block is split and sharded, and put ``around_block`` outside its recomputation."""
 
-    def __init__(self, plan: BlockPlan, stack: Stack, runtime: Runtime, mesh: Mesh, options: Options) -> None:
+    def __init__(
+        self, plan: BlockPlan, stack: Stack, left_out: Set[nn.Parameter], runtime: Runtime, mesh: Mesh, options: Options
+    ) -> None:
         assert plan.experts is not None
-        self._plan, self._runtime, self._mesh, self._options = plan, runtime, mesh, options
+        self._mesh, self._state, self._audit = mesh, runtime.states[stack], runtime.audit
         self._name, self._on_chunks = f"{plan.name}.{plan.experts.path}", plan.experts.on_chunks
-        self._unit, self._state = plan.block.get_submodule(plan.experts.path), runtime.states[stack]
-        self._own = OwnExperts(self._unit, mesh)
+        self._unit = plan.block.get_submodule(plan.experts.path)
+        self._own = OwnExperts(self._unit, left_out, mesh, options)
         self._signature = Signature(self._own.base)
         self._dispatcher = Dispatcher(mesh.expert, self._own.held, options.compute_dtype)
         self._is_recomputed = partial(is_recomputed, plan.block, stack, self._state, options)
         self._calls = 0
 
-    def shard(self, left_out: Set[nn.Parameter]) -> None:
-        self._own.shard(left_out, self._options)
-        self._runtime.lockstep.services[self._plan.block] = partial(self._serve, self._unit.forward)
+        runtime.lockstep.services[plan.block] = partial(self._serve, self._unit.forward)
         wrap(self._unit, torch.compiler.disable(self._route))  # its sizes depend on the routing
-        self._plan.block.register_forward_pre_hook(self._gather, prepend=True, with_kwargs=True)
+        plan.block.register_forward_pre_hook(self._gather, prepend=True, with_kwargs=True)
 
     def around_block(self, inner: Forward, /, *args: Any, **kwargs: Any) -> Any:
         self._calls = 0
@@ -60,7 +60,7 @@ class SharedExperts:
             output = inner(*args, **kwargs)
         if not self._calls:
             raise ValueError(_NOT_ONCE.format(self._name))
-        if self._runtime.audit.is_on:
+        if self._audit.is_on:
             check_none_written(self._unit, self._unit.named_parameters(self._name))
         return fsdp.leave(self._unit, output)
 

@@ -4,8 +4,7 @@ At rest each weight is a DTensor of its whole shape, cut over the expert-paralle
 gathers is a plain tensor with this rank's experts, so kernels, PEFT and 4-bit weights see a smaller module and no more.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Set
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Set
 from functools import partial
 from typing import Any
 
@@ -22,18 +21,22 @@ from lightning_safety.parallel.wrapping import Forward, standing_in, wrap
 
 
 class OwnExperts:
-    """Made before any conversion, so that one which recomputes the experts, as 4-bit weights do, runs this too."""
+    """Makes the module an FSDP unit, whose gathering is left to the caller."""
 
-    def __init__(self, module: Any, mesh: Mesh) -> None:
+    def __init__(self, module: Any, left_out: Set[nn.Parameter], mesh: Mesh, options: Options) -> None:
         self._module, self._mesh = module, mesh
         *self.adapters, self.base = layers_of(module)
         self._total: int = self.base.num_experts
         self.held = self._total // mesh.expert.size
         self._views: dict[tuple[nn.Module, str], Callable[[Tensor], Tensor]] = {}  # where the gathered is not enough
+        # Only for a forward: whoever merges an adapter, or counts tokens by expert, needs the whole number.
+        self._sizes: dict[tuple[nn.Module, str], Any] = {(self.base, "num_experts"): self.held}
+        for adapter in self.adapters:
+            self._sizes |= {(adapter, name): value for name, value in adapter_settings(adapter, self.held).items()}
+        self._shard(left_out, options)
         wrap(module, self._forward)
 
-    def shard(self, left_out: Set[nn.Parameter], options: Options) -> None:
-        """Make the module an FSDP unit, whose hooks are left to the caller."""
+    def _shard(self, left_out: Set[nn.Parameter], options: Options) -> None:
         group, factors = self._mesh.expert, list(map(adapter_factors, self.adapters))
         by_rows, by_columns = ({layer for pair in factors for layer in pair[half]} for half in range(2))
         for owner in self._module.modules():
@@ -69,23 +72,8 @@ class OwnExperts:
         return local_chunk(with_summed_gradient(by_expert, group), 2, group).flatten(1)
 
     def _forward(self, inner: Forward, *args: Any, **kwargs: Any) -> Any:
-        with ExitStack() as meanwhile:
-            meanwhile.enter_context(standing_in({slot: view(getattr(*slot)) for slot, view in self._views.items()}))
-            meanwhile.enter_context(_set(self.base, {"num_experts": self.held}))
-            for adapter in self.adapters:
-                meanwhile.enter_context(_set(adapter, adapter_settings(adapter, self.held)))
+        with standing_in(self._sizes | {slot: view(getattr(*slot)) for slot, view in self._views.items()}):
             return inner(*args, **kwargs)
-
-
-@contextmanager
-def _set(module: nn.Module, attributes: Mapping[str, object]) -> Iterator[None]:
-    """Only for a while: whoever merges an adapter, or counts tokens by expert, needs the whole number."""
-    before = {name: vars(module)[name] for name in attributes}
-    vars(module).update(attributes)
-    try:
-        yield
-    finally:
-        vars(module).update(before)
 
 
 def _divide(divisor: int, gradients: Tensor) -> None:
