@@ -55,6 +55,7 @@ class FSDP2SafeStrategy(LaunchingStrategy):
     Args:
         tensor_parallel_size: Ranks that split each block's heads and MLP.
         context_parallel_size: Ranks that split the sequence. The ranks that are left are data-parallel.
+        expert_parallel_size: Ranks that share out the experts. They are among the data- and context-parallel ones.
         replicate_size: Copies of the sharded model (HSDP), usually one per node.
         sequence_parallel: Between blocks, split the sequence over the tensor-parallel ranks too.
         activation_checkpointing: Recompute each block in backward. ``"selective"`` keeps the results of attention.
@@ -83,6 +84,7 @@ class FSDP2SafeStrategy(LaunchingStrategy):
         *,
         tensor_parallel_size: int = 1,
         context_parallel_size: int = 1,
+        expert_parallel_size: int = 1,
         replicate_size: int = 1,
         sequence_parallel: bool = False,
         activation_checkpointing: bool | Literal["selective", "offload"] = False,
@@ -111,6 +113,7 @@ class FSDP2SafeStrategy(LaunchingStrategy):
         self._options = Options(
             tensor_parallel_size=tensor_parallel_size,
             context_parallel_size=context_parallel_size,
+            expert_parallel_size=expert_parallel_size,
             replicate_size=replicate_size,
             sequence_parallel=sequence_parallel,
             activation_checkpointing=activation_checkpointing,

@@ -67,7 +67,7 @@ def prepare(module: LightningModule, mesh: Mesh, options: Options, prove: bool) 
     for metric in module.modules():
         if isinstance(metric, Metric):  # its states are neither parameters nor buffers
             metric.to(mesh.device)
-    proofs = verify(module, mesh, options) if prove and (is_split or options.padding_free) else []
+    proofs = verify(module, mesh, options) if prove and options.needs_proof else []
     before = snapshot(module)
     with handed_over(module):
         session = parallelize(module, mesh, options)

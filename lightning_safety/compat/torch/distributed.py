@@ -30,7 +30,11 @@ def reduce_scatter(tensor: Tensor, group: str, size: int) -> Tensor:
 
 def all_to_all(tensor: Tensor, group: str, size: int) -> Tensor:
     shares = [tensor.shape[0] // size] * size
-    return _ops.wait_tensor(_ops.all_to_all_single(tensor, shares, shares, group))
+    return all_to_all_rows(tensor, shares, shares, group)
+
+
+def all_to_all_rows(tensor: Tensor, sent: list[int], received: list[int], group: str) -> Tensor:
+    return _ops.wait_tensor(_ops.all_to_all_single(tensor, received, sent, group))
 
 
 def new_own_group(ranks: list[int], timeout: timedelta | None) -> dist.ProcessGroup:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
+from lightning_safety.compat.experts import SHARE_SETTINGS
 from lightning_safety.compat.torch.checkpoint import local_region
 from lightning_safety.compat.torch.sharding.dtensor import full, local, with_local
 from lightning_safety.parallel.four_bit.marks import oriented
@@ -73,7 +74,7 @@ def adapted_forward(outer: nn.Module, owner: Any, inner: Forward, /, *args: Any,
             return inner(*args, **kwargs)
     # By backward, a split block has its whole parameters and its whole number of experts again.
     slots = [(part, name) for part in outer.modules() for name, _ in part.named_parameters(recurse=False)]
-    slots += [(owner, "num_experts")] * hasattr(owner, "num_experts")
+    slots += [(part, name) for part in outer.modules() for name in SHARE_SETTINGS if name in vars(part)]
     now = {slot: getattr(*slot) for slot in slots}
 
     def run(*args: Any, **kwargs: Any) -> Any:

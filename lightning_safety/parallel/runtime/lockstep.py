@@ -6,7 +6,7 @@ its weights with the rest, and later add zeros to its gradients. Autograd runs b
 so that stays in step too.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -38,6 +38,7 @@ class Lockstep:
         self._granted: int | None = None
         self._dummies: list[Tensor] = []
         self._results: list[Tensor] = []
+        self.services: dict[nn.Module, Callable[[Tensor, Tensor], Tensor]] = {}  # what else a block's dummy must do
         self.is_needed = mesh.topology.data_size > 1
 
     def finish(self, payload: int = 0) -> list[int]:
@@ -91,7 +92,8 @@ class Lockstep:
             for block in self._blocks[index : self._ends[index]]:
                 (token,) = fsdp.enter(block, token)
                 trained = any(parameter.requires_grad for parameter in block.parameters())
-                token = fsdp.leave(block, token + torch.zeros_like(token, requires_grad=trained))
+                inside = self.services.get(block, torch.add)
+                token = fsdp.leave(block, inside(token, torch.zeros_like(token, requires_grad=trained)))
         self._dummies += _needing_gradients([token])
 
 

@@ -74,8 +74,8 @@ class Session:
         self.mesh, self.options, self.summary, self.split_views = mesh, options, summary, runtime.split_views
         self._root, self._lockstep, self._audit = root, runtime.lockstep, runtime.audit
         blocks = [block for stack in runtime.states for block in stack.blocks.values()]
-        self._units: list[Any] = [root, *blocks]
-        self._usage, self._penalties = Usage(self._units, mesh), Penalties(mesh, blocks)
+        self._units: list[Any] = [root, *(unit for block in blocks for unit in fsdp.units_in(block))]
+        self._usage, self._penalties = Usage(self._units, mesh), Penalties(mesh, self._units[1:])
         self.phase = StepPhase.SHARDED
         self.named_parameters = NamedParameters(root.module)
         self.parameters: list[nn.Parameter] = []  # as the optimizer has them
@@ -87,7 +87,8 @@ class Session:
         repair_data(record for unit in self._units for record in fsdp.records(unit))
         act_as_whole(root.parameters(), partial(_before_gather, mesh, WeakMethod(self.wait_for_blocks)))
         for block in blocks:
-            fsdp.before_backward(block, partial(self._reach, block))
+            for unit in fsdp.units_in(block):
+                fsdp.before_backward(unit, partial(self._reach, block))
 
         self.state_of = inside_blocks = {
             module: state

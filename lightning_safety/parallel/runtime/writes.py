@@ -43,7 +43,8 @@ def check_none_written(unit: nn.Module, names: Iterable[tuple[str, nn.Parameter]
     """Compare a unit's gathered weights with its shards. This sees writes of any kind, but waits for the device."""
     for shard, copy in fsdp.copies(unit).items() if fsdp.is_gathered(unit) else ():
         assert isinstance(shard, DTensor)
-        is_split = isinstance(copy, DTensor)  # along the mesh's last dimension, by tensor parallelism
+        # Along the mesh's last dimension, by tensor or by expert parallelism.
+        is_split = isinstance(copy, DTensor) or copy.shape != shard.shape
         values = copy.to_local() if isinstance(copy, DTensor) else copy
         mine = own_part(values, shard, range(shard.device_mesh.ndim - is_split))
         kept = shard.to_local().to(mine)

@@ -15,8 +15,9 @@ from lightning_safety.parallel.runtime.session import Runtime
 from lightning_safety.parallel.transforms.branches import feed_branches
 from lightning_safety.parallel.transforms.compile import Compiler
 from lightning_safety.parallel.transforms.dropout import separate_dropout
+from lightning_safety.parallel.transforms.experts.block import SharedExperts
 from lightning_safety.parallel.transforms.float8 import convert_to_float8
-from lightning_safety.parallel.transforms.fsdp import gather_for_inference, place, shard
+from lightning_safety.parallel.transforms.fsdp import gather_for_inference, place, prefetch_inner_units, shard
 from lightning_safety.parallel.transforms.long_context.ends import defer_ends
 from lightning_safety.parallel.transforms.long_context.tiles import tile_mlps
 from lightning_safety.parallel.transforms.precision import cast_input
@@ -41,7 +42,7 @@ def transform_stack(
     """Only one block at a time is whole on the device. ``left_out`` are the parameters that no block shards."""
     stack, state, lockstep = plans.stack, runtime.states[plans.stack], runtime.lockstep
     sequence = SequenceSplit.of(mesh, options)
-    compiler = Compiler(stack, state, options) if options.compile else None
+    compiler = Compiler(stack, state, options, in_parts=plans.shares_experts) if options.compile else None
     if stack.model is not None:
         take_over_from_model(stack)
     for plan in plans.blocks:
@@ -52,6 +53,7 @@ def transform_stack(
             convert(plan, options)
 
         # Inside the block.
+        experts = plan.experts and SharedExperts(plan, stack, left_out, runtime, mesh, options)
         split_attention(plan, state, sequence, mesh)
         feed_branches(plan, state, sequence)
         connect_projections(plan, state, mesh)
@@ -67,6 +69,7 @@ def transform_stack(
         }
         # Here FSDP's hooks gather the weights, and afterwards free them. The user's hooks on the block come next.
         around = {
+            "experts": experts and experts.around_block,
             "cast": plan.input_dtype and cast_input(block, plan.input_dtype),
             "write audit": partial(runtime.audit.around_block, plan),
             "drop padding": plans.drops_padding and drop_padding(plan, state, runtime.padding_reads, is_first, is_last),
@@ -87,6 +90,7 @@ def transform_stack(
             block.register_forward_pre_hook(hook, prepend=True, with_kwargs=True)
         if lockstep.is_needed:
             block.register_forward_hook(lockstep.after_block)
+    prefetch_inner_units([plan.block for plan in plans.blocks])
     if plans.splits_sequence:
         join_model_outputs(stack, state, sequence)
         defer_ends(stack, state, options.fused_loss)

@@ -50,10 +50,11 @@ def check_compiler(mesh: Mesh) -> None:
 class Compiler:
     """Compiles one stack. ``compile`` goes inside a block's other wrappers, and ``fall_back`` around them."""
 
-    def __init__(self, stack: Stack, state: ForwardState, options: Options) -> None:
+    def __init__(self, stack: Stack, state: ForwardState, options: Options, in_parts: bool = False) -> None:
+        """``in_parts`` is for blocks that are known not to be one graph, as those that send tokens to experts."""
         self._stack, self._state, self._options = stack, state, options
-        self._run = _compiled(_run, fullgraph=True)
-        state.whole_graphs = True
+        self._run = _compiled(_run, fullgraph=not in_parts)
+        state.whole_graphs = not in_parts
 
     def compile(self, block: nn.Module) -> Wrapper:
         signature, stack, state, options = Signature(block), self._stack, self._state, self._options

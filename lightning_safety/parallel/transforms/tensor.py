@@ -18,7 +18,7 @@ from lightning_safety.parallel.plan.block import BlockPlan
 from lightning_safety.parallel.plan.linear import base_layer, biases, linear_kind, split_dims
 from lightning_safety.parallel.plan.tensor_parallel.styles import GATHER_OUTPUT, SPLIT_INPUT
 from lightning_safety.parallel.runtime.state import ForwardState
-from lightning_safety.parallel.transforms.experts import divide_experts
+from lightning_safety.parallel.transforms.experts.tensor import divide_experts
 from lightning_safety.parallel.transforms.quantize import split_columns
 from lightning_safety.parallel.wrapping import Forward, Wrapper, standing_in
 
@@ -28,7 +28,7 @@ def connect_projections(plan: BlockPlan, state: ForwardState, mesh: Mesh) -> Non
     for path, style in plan.styles.items():
         projection, group = plan.block.get_submodule(path), mesh.tensor
         if style.routed:
-            divide_experts(projection, group)
+            divide_experts(projection, group, plan.always_recomputed)
         if style.dim == 0 and (kind := linear_kind(projection)) and kind.output_width:
             vars(base_layer(projection))[kind.output_width] //= group.size
         if style == GATHER_OUTPUT:
@@ -53,7 +53,7 @@ def split_weights(plan: BlockPlan, left_out: Set[nn.Parameter], mesh: Mesh) -> W
         (module, name): parameter
         for module in plan.block.modules()
         for name, parameter in module.named_parameters(recurse=False)
-        if parameter not in left_out
+        if parameter not in left_out and not isinstance(parameter, DTensor)  # as expert parallelism's are
     }
     divided = [slot for slot, parameter in slots.items() if parameter in summed]
     distributed = {parameter: _distribute(parameter, dims.get(parameter), mesh) for parameter in slots.values()}
