@@ -6,10 +6,12 @@ import zlib
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from lightning.pytorch import Trainer
 from typing_extensions import override
 
 from lightning_safety.callbacks._shared.monitor import UNKNOWN, Monitor, RankReport, Step, require_flag
+from lightning_safety.callbacks._shared.reports import Reports
 from lightning_safety.callbacks._shared.stopping import Stop
 from lightning_safety.compat.lightning.loop.steps import steps_left
 from lightning_safety.compat.torch.memory import pinned_bytes
@@ -40,32 +42,32 @@ REMEDY = (
 class Node:
     """The ranks under one limit. ``rank`` is the one that grows most, or None if the growth is not in any of them."""
 
-    ranks: list[int]
+    ranks: np.ndarray
     used: float
+    peak: float
     limit: float
     headroom: float
     growth: Growth
     rank: int | None
 
     @classmethod
-    def of(cls, reports: dict[int, RankReport]) -> "Node":
-        first = next(iter(reports.values()))
+    def of(cls, reports: Reports, ranks: np.ndarray) -> "Node":
+        first, rates = reports[ranks[0]], reports.column("rate")
         headroom = first["limit"] - first["recent_peak"]
-        steady = {rank: report["rate"] for rank, report in reports.items() if report["steady_steps"]}
-        rank = max(steady, key=steady.__getitem__, default=None)
-        growth = Growth(sum(report["rate"] for report in reports.values()))
-        if rank is not None:
-            burst = sum(report["burst"] for report in reports.values())
-            growth = Growth(sum(steady.values()), int(reports[rank]["steady_steps"]), burst)
+        steady = ranks[reports.column("steady_steps")[ranks] > 0]
+        growth, rank = Growth(float(rates[ranks].sum())), None
+        if len(steady):
+            rank, burst = int(steady[rates[steady].argmax()]), float(reports.column("burst")[ranks].sum())
+            growth = Growth(float(rates[steady].sum()), int(reports[rank]["steady_steps"]), burst)
         # The ranks' own growth is free of other programs' noise. But it misses files in /dev/shm and pages that forked
         # workers copy, and once room is short, whatever grows under the limit kills.
         if (
             first["pool_steady_steps"]
             and headroom < first["limit"] / 2
-            and first["pool_rate"] > 2 * sum(steady.values())
+            and first["pool_rate"] > 2 * rates[steady].sum()
         ):
             growth, rank = Growth(first["pool_rate"], int(first["pool_steady_steps"]), first["pool_burst"]), None
-        return cls(list(reports), first["used"], first["limit"], headroom, growth, rank)
+        return cls(ranks, first["used"], first["peak"], first["limit"], headroom, growth, rank)
 
     @property
     def steps_to_limit(self) -> float:
@@ -131,10 +133,32 @@ class MemoryMonitor(Monitor):
         self._pool: host_memory.Pool | None = None
         self._worst: Node | None = None
         self._retries: list[float] = []
+        self._reading: RankReport = {}
+        self._peak, self._ranks_in_pool = UNKNOWN, trainer.world_size
+
+    @override
+    def _measure(self, step: Step) -> None:
+        self._reading = self._host_report(step) | {"steps_left": steps_left(step.trainer)}
+
+    @override
+    def _is_due(self, step: Step) -> bool:
+        return False
+
+    @override
+    def _has_news(self) -> bool:
+        """Whether a warning or a stop could follow, if all ranks under this one's limit grow as it does."""
+        own = self._reading
+        if not own or not (steady_steps := max(own["steady_steps"], own["pool_steady_steps"])):
+            return False
+        of_ranks = own["rate"] * self._ranks_in_pool if own["steady_steps"] else 0.0
+        rate = max(of_ranks, own["pool_rate"] if own["pool_steady_steps"] else 0.0)
+        to_limit = (own["limit"] - own["recent_peak"]) / rate
+        is_notable = to_limit < own["steps_left"] or (rate >= NOTABLE_RATE and not to_limit >= LONG_RUN_STEPS)
+        return to_limit <= NEAR_STEPS or (is_notable and steady_steps >= PROOF_STEPS and not self._said["leak"])
 
     @override
     def _report(self, step: Step) -> RankReport:
-        report = self._host_report(step) | {"steps_left": steps_left(step.trainer)}
+        report = dict(self._reading)
         device = step.trainer.strategy.root_device
         if device.type == "cuda" and (step.is_logged or step.is_final):
             pinned = pinned_bytes()
@@ -142,29 +166,34 @@ class MemoryMonitor(Monitor):
         return report
 
     @override
-    def _review(self, step: Step, reports: list[RankReport]) -> None:
-        by_pool: dict[float, dict[int, RankReport]] = {}
-        for rank, report in enumerate(reports):
-            by_pool.setdefault(report["pool"], {})[rank] = report
-        nodes = [Node.of(members) for members in by_pool.values()]
+    def _review(self, step: Step, reports: Reports) -> None:
+        if not reports:
+            return
+        pools, limits = reports.column("pool"), reports.column("limit")
+        self._ranks_in_pool, self._peak = int(np.sum(pools == self._reading["pool"])), UNKNOWN
+        # The worst node is one that grows, or else the fullest.
+        is_suspect = reports.column("steady_steps") + reports.column("pool_steady_steps") > 0
+        is_suspect[np.nan_to_num(reports.column("used") / limits).argmax()] = True
+        nodes = (Node.of(reports, np.flatnonzero(pools == pool)) for pool in dict.fromkeys(pools[is_suspect].tolist()))
         self._worst = node = min(nodes, key=_danger)
-        if blind := [node.ranks[0] for node in nodes if math.isnan(node.limit)]:
-            self._explain("a node's use and limit", f"rank {blind[0]} cannot read its cgroup.")
+        if (is_blind := np.isnan(limits)).any():
+            self._explain("a node's use and limit", f"rank {is_blind.argmax()} cannot read its cgroup.")
         metrics = {
             "host_used_gib": node.used / GIB,
             "host_limit_gib": node.limit / GIB,
             "host_growth_mib_per_step": node.growth.rate / MIB,
             "host_steps_to_limit": node.steps_to_limit,
         }
-        if "pinned" in reports[0]:
-            metrics["host_pinned_gib"] = max(sum(reports[rank]["pinned"] for rank in n.ranks) for n in nodes) / GIB
-            metrics |= self._review_gpus(reports)
+        if "pinned" in reports.keys:
+            by_node = np.bincount(np.unique(pools, return_inverse=True)[1], reports.column("pinned"))
+            metrics |= {"host_pinned_gib": float(by_node.max()) / GIB} | self._review_gpus(reports)
+        highs = metrics | {"host_used_gib": node.peak / GIB}
         for key in ("host_used_gib", "gpu_peak_allocated_gib", "gpu_peak_reserved_gib"):
-            if metrics.get(key, UNKNOWN) > self._peaks.get(key, 0.0):
-                self._peaks[key] = metrics[key]
+            if highs.get(key, UNKNOWN) > self._peaks.get(key, 0.0):
+                self._peaks[key] = highs[key]
         step.metrics |= {f"memory/{key}": value for key, value in metrics.items()}
         if node.growth.steady_steps and not step.is_final:
-            self._act_on_growth(step, node, steps_to_end=min(report["steps_left"] for report in reports))
+            self._act_on_growth(step, node, steps_to_end=reports.column("steps_left").min())
 
     @override
     def _summary(self) -> str | None:
@@ -187,10 +216,12 @@ class MemoryMonitor(Monitor):
                 self._pool_name, self._pool_trend = pool.name, Trend()
             self._pool_trend.add(pool.used)
             used, limit, recent_peak = pool.used, pool.limit, self._pool_trend.recent_peak()
+            self._peak = self._peak if self._peak > used else used  # since the last review
             pooled = self._pool_trend.growth() if pool.headroom < limit / 2 else None
         return {
             "pool": zlib.crc32(f"{self._host}:{self._pool_name}".encode()),
             "used": used,
+            "peak": self._peak,
             "limit": limit,
             "recent_peak": recent_peak,
             **vars(own),
@@ -223,25 +254,27 @@ class MemoryMonitor(Monitor):
             message = (
                 f"Stopped after step {step.number}, before the host runs out of memory. {node.describe()} {REMEDY}"
             )
-            step.stop = Stop("host_oom", node.ranks if node.rank is None else [node.rank], message)
+            step.stop = Stop("host_oom", node.ranks.tolist() if node.rank is None else [node.rank], message)
 
-    def _review_gpus(self, reports: list[RankReport]) -> dict[str, float]:
-        retries = [report["retries"] for report in reports]
-        self._retries = [*self._retries[-2:], max(retries)]
+    def _review_gpus(self, reports: Reports) -> dict[str, float]:
+        def most(key: str) -> float:
+            return float(reports.column(key).max())
+
+        self._retries = [*self._retries[-2:], most("retries")]
         # A few retries at the start are normal. Ones that keep coming stall every rank, and come before an error.
         if len(self._retries) == 3 and self._retries[0] < self._retries[1] < self._retries[2]:
             self._warn(
                 "retries",
-                f"The GPU of rank {retries.index(max(retries))} is nearly full: its allocator has had to empty its "
-                f"cache {max(retries):.0f} times. Use a smaller micro-batch or activation checkpointing, or, if "
-                "lengths vary, set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.",
+                f"The GPU of rank {reports.column('retries').argmax()} is nearly full: its allocator has had to "
+                f"empty its cache {most('retries'):.0f} times. Use a smaller micro-batch or activation "
+                "checkpointing, or, if lengths vary, set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.",
             )
         return {
-            "gpu_peak_allocated_gib": max(report["peak_allocated"] for report in reports) / GIB,
-            "gpu_peak_reserved_gib": max(report["peak_reserved"] for report in reports) / GIB,
-            "gpu_headroom_gib": min(report["headroom"] for report in reports) / GIB,
-            "gpu_outside_torch_gib": max(report["outside_torch"] for report in reports) / GIB,
-            "gpu_alloc_retries": max(retries),
+            "gpu_peak_allocated_gib": most("peak_allocated") / GIB,
+            "gpu_peak_reserved_gib": most("peak_reserved") / GIB,
+            "gpu_headroom_gib": float(reports.column("headroom").min()) / GIB,
+            "gpu_outside_torch_gib": most("outside_torch") / GIB,
+            "gpu_alloc_retries": most("retries"),
         }
 
 

@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 PATIENCE_SECONDS = 60  # of rank 0, with a rank that might still come
 _REMINDER_SECONDS, _POST_SECONDS, _POLL_SECONDS = 10.0, 0.5, 0.02
 _ALL_CAME, _ENDED = "all came", "ended"
+_LONGEST_TRAIL = 2**32
 
 
 @cache
@@ -98,6 +99,27 @@ class Rendezvous:
         if self._hosts.rank and (failure := self._wait_for_rank_zero(call, key)):
             raise OSError(failure)
 
+    def all_come(self) -> bool:
+        """Whether every rank has stopped where this one has, between two sync checks. All that have get one answer."""
+        if self._hosts.channel is None:
+            return True
+        store, start, size = self._store, time.monotonic(), self._hosts.size
+        key = f"at/{self._place}"
+        verdict = _ALL_CAME if store.add(f"{key}/count", 1) == size else None
+        while verdict is None and not store.check([key]):
+            waited = time.monotonic() - start
+            time.sleep(min(waited, _POST_SECONDS) / 4)
+            if waited > self._timeout.total_seconds():
+                verdict = "too late"
+            elif waited > _POST_SECONDS:  # unless all come, the next rank of at least one that has come does not
+                verdict = self._why_not_coming([(self._hosts.rank + 1) % size])
+        return store.compare_set(key, "", verdict or _ALL_CAME).decode() == _ALL_CAME
+
+    @property
+    def _place(self) -> int:
+        """It grows with each sync check that this rank makes or leaves out."""
+        return sum(self._mesh.checks.copy().values()) * _LONGEST_TRAIL + self._mesh.steady.trail
+
     def _wait_for_rank_zero(self, call: str, key: str) -> str:
         deadline = time.monotonic() + self._timeout.total_seconds()
         with suppress(DistNetworkError):
@@ -151,7 +173,7 @@ class Rendezvous:
 
     def _progress(self) -> dict[str, int]:
         """A background save's thread may be ahead on any rank, which says nothing of where the script is."""
-        return {key: count for key, count in progress().items() if key != "background"}
+        return {key: count for key, count in progress().items() if key != "background"} | {"place": self._place}
 
     def _post_progress(self) -> None:
         """Ends with the script, before the exit handlers, in which NCCL may wait for the other ranks."""

@@ -76,7 +76,10 @@ class Collectives:
         """The ranks' tensors are stacked, so one with fewer rows repeats its last, much as a sampler does."""
         assert self.session is not None
         own = len(tensor) if tensor.ndim else 0
-        lengths = [message.payload for message in sync_check(self.session.mesh, Message(Phase.COLLECTIVE, payload=own))]
+        replies = sync_check(self.session.mesh, Message(Phase.COLLECTIVE, payload=own))
+        if not replies.differ("payload"):
+            return tensor
+        lengths = replies.by_rank("payload")
         if repeats := sum(max(lengths) - length for length in lengths[:: self._group_size]):
             rank_zero_warn(
                 f"self.all_gather stacks the ranks' tensors, so it counts {repeats} of their rows twice to give them "

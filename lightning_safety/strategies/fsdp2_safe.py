@@ -30,6 +30,7 @@ from lightning_safety.compat.lightning.trainer import LaunchingStrategy, avoid_i
 from lightning_safety.compat.nemo import is_automodel, undo_peft_takeover
 from lightning_safety.distributed.mesh import build_mesh
 from lightning_safety.distributed.network import meet
+from lightning_safety.distributed.rendezvous import rendezvous_of
 from lightning_safety.parallel.loss.fused import try_losses
 from lightning_safety.parallel.loss.missing_logits import explain_missing_logits
 from lightning_safety.parallel.options import Options
@@ -207,10 +208,14 @@ class FSDP2SafeStrategy(LaunchingStrategy):
         session = self._collectives.session = prepared.session
         self.precision_plugin.attach(session)
         self._stock_callbacks.after_sharding(session)
+        checks = None
+        if self.world_size > 1:
+            checks = SyncChecks(trainer, self._mesh, session.wait_for_blocks)
+            self._until_teardown.callback(checks.close)
+        all_come = rendezvous_of(self._mesh, self._timeout).all_come
+        self._until_teardown.enter_context(self._mesh.steady.during_run(all_come, session.join_forward))
         by_token = self._loss_weighting == "token"
-        self._steps = Steps(trainer, session, prepared.labels, self.precision_plugin.window, by_token)
-        if self._mesh.hosts.group is not None:
-            self._until_teardown.callback(SyncChecks(trainer, self._mesh, session.wait_for_blocks).close)
+        self._steps = Steps(trainer, session, prepared.labels, self.precision_plugin.window, by_token, checks)
         if self._mesh.topology.data_size > 1:
             EvenEpochs(trainer, self._mesh, self._until_teardown)
             EachRowOnce(trainer, self._mesh, self._steps.idle, self._collectives, self._until_teardown)

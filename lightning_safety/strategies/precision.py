@@ -21,6 +21,7 @@ from lightning_safety.compat.torch.autograd import was_unscaled
 from lightning_safety.compat.torch.sharding.gradients import one_mesh_per_group
 from lightning_safety.compat.torch.whole_tensors.gathering import is_ours
 from lightning_safety.compat.torch.whole_tensors.in_step import computing_with_shards
+from lightning_safety.distributed.steady_state import Routine
 from lightning_safety.measure.gradients import GradientNorms, gradient_norms
 from lightning_safety.parallel.loss.weighting import Window, local_gradients, scale_gradients
 from lightning_safety.parallel.optimizers.kinds import admit, family
@@ -121,6 +122,13 @@ class ShardedPrecision(Precision):
 
     def own_tokens(self, module: nn.Module, real: Tensor, seen: int) -> Tensor:
         return own_tokens(real, seen, self._session.state_of.get(module), self._session.mesh, self.options)
+
+    def listen_for_news(self, has_news: Callable[[], bool]) -> None:
+        self._session.mesh.steady.monitors_have_news = has_news
+
+    def is_quiet(self) -> bool:
+        steady = self._session.mesh.steady
+        return steady.skips(Routine.MONITORS, steady.monitors_have_news())
 
     def save_in_foreground(self) -> None:
         self.saves_in_foreground = True

@@ -25,17 +25,23 @@ from lightning_safety.parallel.runtime.session import Session
 from lightning_safety.parallel.runtime.user_autograd import UserAutograd
 from lightning_safety.parallel.transforms.precision import RoundedWrites
 from lightning_safety.strategies import remedies
+from lightning_safety.strategies.sync.checks import SyncChecks
 from lightning_safety.strategies.sync.repeated_batches import RepeatedBatches
-
-_LIBRARIES = ("lightning", "pytorch_lightning", "lightning_safety")
+from lightning_safety.strategies.sync.user_code import runs_code_before_backward
 
 
 class Steps:
     def __init__(
-        self, trainer: Trainer, session: Session, labels: LabelCounter, window: Window, by_token: bool
+        self,
+        trainer: Trainer,
+        session: Session,
+        labels: LabelCounter,
+        window: Window,
+        by_token: bool,
+        checks: SyncChecks | None,
     ) -> None:
         self._trainer, self._session, self._labels, self._window = trainer, session, labels, window
-        self._by_token = by_token
+        self._by_token, self._checks = by_token, checks
         self._seed: int | None = None
         self._given_weight: Tensor | None = None
         self._returned: Tensor | None = None
@@ -74,6 +80,8 @@ class Steps:
         checksum = self._repeated_batches.checksum(batch) if trainer.training else None
         self._labels.begin(batch)
         seed = self._session.agree(self._phase, batch, last, self._when)
+        if self._checks is not None:
+            self._checks.batch_begins()
         self._seed = None if seed is None else seed + self._session.mesh.topology.data_size
         with self._session.randomness(seed):
             batch = transfer()
@@ -120,8 +128,7 @@ class Steps:
         size = self._trainer.accumulate_grad_batches if is_the_steps else 1
         mean = self._token_mean(loss) if self._by_token else None
         scale = None if mean is None else float(f"{mean.scale:.4g}")
-        vote = zlib.crc32(repr(scale).encode())
-        if not self._session.finish_forward(vote, may_add_hooks=_runs_code_before_backward(self._trainer)):
+        if not self._all_vote_for(scale, is_the_steps):
             scale = None
         self._session.split_views.check(loss)
 
@@ -140,6 +147,14 @@ class Steps:
         if so_far is not None:
             scale_gradients(self._session.parameters, so_far)
         return loss * factor
+
+    def _all_vote_for(self, scale: float | None, is_the_steps: bool) -> bool:
+        may_add_hooks = runs_code_before_backward(self._trainer)
+        send = partial(self._session.finish_forward, may_add_hooks=may_add_hooks, when=self._when)
+        message = Message(Phase.FORWARD, vote=1 + zlib.crc32(repr(scale).encode()))
+        if self._checks is not None and is_the_steps and self._trainer.lightning_module.automatic_optimization:
+            return not self._checks.after_forward(message, send).differ("vote")
+        return not send(message).differ("vote")
 
     def _token_mean(self, loss: Tensor) -> TokenMean | None:
         if (given := self._given_weight) is None:
@@ -176,11 +191,3 @@ class Steps:
     @property
     def _when(self) -> str:
         return f" at step {self._trainer.global_step}"
-
-
-def _runs_code_before_backward(trainer: Trainer) -> bool:
-    """Whether any of the user's code comes between the weighting of a loss and its backward."""
-    owners = (trainer.lightning_module, *trainer.callbacks)  # type: ignore[attr-defined]
-    methods = [owner.on_before_backward for owner in owners]
-    methods += [trainer.strategy.backward, trainer.strategy.pre_backward]
-    return any(str(getattr(method, "__module__", None)).partition(".")[0] not in _LIBRARIES for method in methods)

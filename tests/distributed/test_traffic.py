@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from lightning import Callback
+from transformers import JambaConfig, JambaForCausalLM
 
 from lightning_safety import safety_callbacks
 from lightning_safety.compat.intercept import intercepted
@@ -29,8 +30,8 @@ class Calls(Callback):
     def on_train_batch_start(self, trainer, module, batch, index):
         self._undo.close()
         if index == 2:
-            for name in ("_begin",):
-                self._count(HostGroup, name, lambda *_: "host messages")
+            self._count(HostGroup, "_begin", lambda *_: "host messages")
+            self._count(dist, "broadcast", lambda *_, **__: "broadcasts")
             self._count(dist, "all_reduce", lambda *_, **__: "all-reduces")
             self._count(raw, "all_to_all", lambda *_: "all-to-alls")
             self._count(raw, "all_reduce", lambda tensor, _: "of weights" if tensor.ndim == 1 else "of activations")
@@ -44,10 +45,22 @@ class Calls(Callback):
         self._undo.enter_context(intercepted(owner, name, counting))
 
 
-def count(options):
-    calls, rows = Calls(), models.rows(8 * parity.data_ranks(options)[1])
-    parity.assert_parity(options | {"verify": False}, rows=rows, callbacks=[calls, *safety_callbacks()])
+def count(options, callbacks=safety_callbacks, **case):
+    calls, rows = Calls(), models.rows(8 * parity.data_ranks(options)[1] * case.get("accumulate_grad_batches", 1))
+    parity.assert_parity(options | {"verify": False}, rows=rows, callbacks=[calls, *callbacks()], **case)
     return calls.counts
+
+
+def jamba():
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 2}
+    mixture = {"num_experts": 2, "num_experts_per_tok": 2, "use_mamba_kernels": False, "mamba_d_state": 2}
+    return JambaForCausalLM(JambaConfig(vocab_size=128, num_hidden_layers=8, **sizes, **mixture))
+
+
+def logs_its_loss(self, batch):
+    self.log("loss", loss := parity.model_loss(self.model, batch), sync_dist=True)
+    return loss
 
 
 class HooksLate(parity.Task):
@@ -76,6 +89,9 @@ def trade_unlike_tensors():
 
 def run_all():
     found = {name: count(options) for name, options in [("dp", {}), ("tp", TP), ("cp", CP)]}
+    found["jamba"] = count({}, build=jamba)
+    logging = type("Logging", (parity.Task,), {"training_step": logs_its_loss})
+    found["accumulating"] = count({}, callbacks=list, task=logging, accumulate_grad_batches=2)
     found["late hook"] = parity.assert_parity({"verify": False}, task=HooksLate, accumulate_grad_batches=2).seen
     return found | {"trade": trade_unlike_tensors()}
 
@@ -85,8 +101,18 @@ def found():
     return ranks.run(2, run_all)[0]
 
 
-def test_a_step_with_all_callbacks_takes_seven_host_messages_and_two_all_reduces(found):
-    assert (found["dp"]["host messages"], found["dp"]["all-reduces"]) == (7, 2)
+@pytest.mark.parametrize("case", ["dp", "jamba"])
+def test_a_step_with_all_callbacks_takes_one_host_message_and_two_all_reduces(found, case):
+    assert [found[case][kind] for kind in ("host messages", "all-reduces", "broadcasts")] == [1, 2, 0]
+
+
+def test_a_micro_batch_that_logs_a_synced_value_takes_one_host_message(found):
+    assert [found["accumulating"][kind] for kind in ("host messages", "broadcasts")] == [1, 0]
+
+
+@pytest.mark.parametrize("case", ["tp", "cp"])
+def test_ranks_that_share_a_batch_take_one_more_to_compare_it(found, case):
+    assert found[case]["host messages"] == 2
 
 
 def test_a_step_does_not_walk_the_module(found):

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -47,7 +48,7 @@ class Monitor(Callback):
     """A callback that tells the other ranks what it saw in each step, and draws the same conclusion on all of them.
 
     The reports of all monitors travel together, between the hosts. The last monitor in the Trainer's list sends them.
-    In the steady state of our strategy they travel only if the step is logged, or a monitor is due or has news.
+    They travel only if the step is logged, or a monitor is due or has news, or our strategy is not in its steady state.
     """
 
     _state_version = 1
@@ -65,6 +66,9 @@ class Monitor(Callback):
 
     def _begin(self, trainer: Trainer) -> None:
         """Set up for one ``fit``. What has to be undone goes on ``_until_the_end``."""
+
+    def _measure(self, step: Step) -> None:
+        """Take this step's readings, which may be news."""
 
     def _is_due(self, step: Step) -> bool:
         """Whether the reports of this step are needed though it is not logged. All ranks must answer alike."""
@@ -95,6 +99,8 @@ class Monitor(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         first = _monitors(trainer)[0]
         self._hosts = HostGroup(steps.collective_timeout(trainer), "monitors") if self is first else first._hosts
+        if self is first and (control := step_control(trainer)):
+            control.listen_for_news(partial(_any_news, trainer))
         self._said.clear()
         if trainer.global_step == 0 and trainer.ckpt_path is None:
             self._forget()
@@ -146,9 +152,14 @@ class Monitor(Callback):
     def _exchange_reports(self, step: Step) -> None:
         assert self._hosts is not None
         monitors = _monitors(step.trainer)
+        for monitor in monitors:
+            monitor._measure(step)
+        if not (step.is_logged or step.is_final or any(monitor._is_due(step) for monitor in monitors)):
+            control = step_control(step.trainer)
+            step.is_shared = not control.is_quiet() if control else self._hosts.any([_any_news(step.trainer)])[0]
         own = [monitor._report(step) for monitor in monitors]
         values = [value for report in own for value in report.values()]
-        table = np.array(self._hosts.exchange(values)) if step.is_shared else np.empty((0, len(values)))
+        table = self._hosts.table(values) if step.is_shared else np.empty((0, len(values)))
         for monitor, keys in zip(monitors, own, strict=True):
             monitor._review(step, Reports(keys, table[:, : len(keys)]))
             table = table[:, len(keys) :]
@@ -200,6 +211,10 @@ def _callbacks(trainer: Trainer) -> list[Callback]:
 
 def _monitors(trainer: Trainer) -> list[Monitor]:
     return [callback for callback in _callbacks(trainer) if isinstance(callback, Monitor)]
+
+
+def _any_news(trainer: Trainer) -> bool:
+    return any(monitor._has_news() for monitor in _monitors(trainer))
 
 
 def _log(step: Step) -> None:

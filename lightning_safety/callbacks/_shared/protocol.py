@@ -1,5 +1,6 @@
 """All that the callbacks know of our strategy, beyond what Lightning's own strategies have too."""
 
+from collections.abc import Callable
 from typing import Protocol, runtime_checkable
 
 from lightning.pytorch import Trainer
@@ -27,6 +28,12 @@ class StepControl(Protocol):
 
     def own_tokens(self, module: nn.Module, real: Tensor, seen: int) -> Tensor:
         """While a module runs on ``seen`` tokens: the part of the rows' mask that is this rank's to count."""
+
+    def listen_for_news(self, has_news: Callable[[], bool]) -> None:
+        """Until the run ends, ask this after each forward, and tell the other ranks with the message sent there."""
+
+    def is_quiet(self) -> bool:
+        """At a step's end: whether the ranks can go on without the monitors' message. All call this, or none."""
 
     def save_in_foreground(self) -> None:
         """The run is stopping: from now on, a save is finished before it returns."""

@@ -5,6 +5,7 @@ one process would show them: this backward's whole gradient, over all ranks, as 
 all-gather for each hooked parameter.
 """
 
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import compress
@@ -19,7 +20,8 @@ from lightning_safety.compat.torch.autograd import gradient_hooks
 from lightning_safety.compat.torch.sharding import fsdp
 from lightning_safety.compat.torch.sharding.dtensor import full, spread_like
 from lightning_safety.distributed.mesh import Mesh
-from lightning_safety.distributed.sync_check import Phase, set_on_any_rank
+from lightning_safety.distributed.steady_state import Routine
+from lightning_safety.distributed.sync_check import Message, Phase, Replies, expected_check, routine_check
 
 
 def is_hooked(parameter: nn.Parameter) -> bool:
@@ -30,7 +32,16 @@ def is_hooked(parameter: nn.Parameter) -> bool:
 
 def hooked_anywhere(parameters: Sequence[nn.Parameter], mesh: Mesh) -> list[nn.Parameter]:
     """Those with a hook on any rank, since loggers watch on rank 0 alone. A collective call."""
-    return list(compress(parameters, set_on_any_rank(mesh, Phase.BACKWARD, list(map(is_hooked, parameters)))))
+    mine = list(map(is_hooked, parameters))
+    return list(compress(parameters, _on_any_rank(mine, expected_check(mesh, _about(mine)), mesh)))
+
+
+def _about(flags: list[bool]) -> Message:
+    return Message(Phase.BACKWARD, settings=zlib.crc32(bytes(flags)))
+
+
+def _on_any_rank(flags: list[bool], replies: Replies, mesh: Mesh) -> list[bool]:
+    return mesh.hosts.any(flags) if replies.differ("settings") else flags
 
 
 @contextmanager
@@ -92,7 +103,11 @@ class Usage:
         if self._mesh.topology.world_size == 1:
             return
         mine = [p in self._used if isinstance(p, DTensor) else p.grad is not None for p in parameters]
-        anywhere = set_on_any_rank(self._mesh, Phase.BACKWARD, mine)
+        trained = [parameter.requires_grad for parameter in parameters]
+        replies = routine_check(self._mesh, Routine.USAGE, _about(mine), has_news=mine != trained)
+        anywhere = (
+            trained if replies is None else _on_any_rank(mine, replies, self._mesh)
+        )  # a silent rank used them all
         for parameter, had, used in zip(parameters, had_gradient, anywhere, strict=True):
             if not used and not had:
                 parameter.grad = None

@@ -20,13 +20,23 @@ from lightning_safety.compat.transformers.models import find_models
 from lightning_safety.distributed.collectives import with_true_gradient
 from lightning_safety.distributed.mesh import Mesh
 from lightning_safety.distributed.seeds import draw_seed, seeded
-from lightning_safety.distributed.sync_check import Message, Phase, RanksOutOfStep, checksum, sync_check
+from lightning_safety.distributed.steady_state import Routine
+from lightning_safety.distributed.sync_check import (
+    Message,
+    Phase,
+    RanksOutOfStep,
+    Replies,
+    checksum,
+    routine_check,
+    sync_check,
+    urgent_check,
+)
 from lightning_safety.parallel.options import Options
 from lightning_safety.parallel.plan.module import Plan
 from lightning_safety.parallel.plan.structure import has_forward
 from lightning_safety.parallel.runtime.documents.layout import PaddingReads
 from lightning_safety.parallel.runtime.gradients import Usage, hooked_anywhere, hooks_called, is_hooked
-from lightning_safety.parallel.runtime.lockstep import Lockstep, Tie
+from lightning_safety.parallel.runtime.lockstep import WAITING, Lockstep, Tie
 from lightning_safety.parallel.runtime.module_hooks import SplitViews
 from lightning_safety.parallel.runtime.penalties import Penalties
 from lightning_safety.parallel.runtime.root import Copies, Root
@@ -110,10 +120,17 @@ class Session:
     def agree(self, phase: Phase, batch: object = None, out_of_batches: bool = False, when: str = "") -> int | None:
         """Make a sync check. Returns the seed that this rank shares with its model-parallel group, if it is in one."""
         topology = self.mesh.topology
-        shared = (checksum(batch), draw_seed()) if topology.model_parallel_size > 1 else (0, 0)
-        skipping = batch is None and phase == Phase.TRAINING
-        messages = sync_check(self.mesh, Message(phase, out_of_batches, skipping, *shared, payload=True), when)
-        return messages[topology.first_in_group].seed + topology.data_rank if topology.model_parallel_size > 1 else None
+        is_shared = topology.model_parallel_size > 1
+        shared = (checksum(batch), draw_seed()) if is_shared else (0, 0)
+        message = Message(phase, out_of_batches, batch is None and phase == Phase.TRAINING, *shared, payload=True)
+        if phase != Phase.TRAINING:
+            replies = sync_check(self.mesh, message, when)
+        elif is_shared or message.skipping:
+            replies = urgent_check(self.mesh, Routine.BATCH, message, when)
+        else:
+            routine_check(self.mesh, Routine.BATCH, message, False, when)
+            return None
+        return replies.highest.seed + topology.data_rank if is_shared else None
 
     def randomness(self, seed: int | None) -> AbstractContextManager[None]:
         return nullcontext() if seed is None else seeded(seed, self.mesh.device)
@@ -126,6 +143,7 @@ class Session:
         """
         self._in_step, self._audit.is_on = True, audits
         try:
+            self._lockstep.begin()
             self._gather()
             with self.randomness(seed), self._penalties.during_step(backward_follows, audits):
                 yield
@@ -145,17 +163,29 @@ class Session:
         if self.phase in (StepPhase.FORWARD, StepPhase.CALL) and self._lockstep.is_needed:
             self._lockstep.finish()
 
-    def finish_forward(self, vote: int = 0, may_add_hooks: bool = True) -> bool:
-        """Wait until every rank has run its last block. Returns whether all of them passed the same 32-bit vote.
+    def finish_forward(self, message: Message = WAITING, may_add_hooks: bool = True, when: str = "") -> Replies:
+        """Wait until every rank has run its last block. This is the one message of a batch in the steady state.
 
-        Unless some code ``may_add_hooks`` to parameters before backward, this message also says that there are none.
+        Unless some code ``may_add_hooks`` to parameters before backward, it also says that there are none.
         """
         self._gather()
         self.phase = StepPhase.FORWARD_DONE
         is_unhooked = not (may_add_hooks or any(map(is_hooked, self.parameters)))
-        answers = set(self._lockstep.finish(2 * vote + is_unhooked))  # also without lockstep: it finds a strayed rank
-        self._is_unhooked = all(answer % 2 for answer in answers)
-        return {answer // 2 for answer in answers} == {vote}
+        # Also without lockstep: it finds a strayed rank.
+        replies = self._lockstep.finish(message._replace(unhooked=is_unhooked), when)
+        self._is_unhooked = bool(replies.lowest.unhooked)
+        return replies
+
+    def join_forward(self) -> None:
+        """Lend this rank's shards to ranks that have begun a step without it, as far as they go without asking."""
+        if self.phase is StepPhase.SHARDED:
+            if self.mesh.device.type != "cpu":  # which each thread chooses for itself
+                torch.get_device_module(self.mesh.device).set_device(self.mesh.device)
+            self._lockstep.begin()
+            self._enter()
+            self._lockstep.leave_order()
+            self.phase = StepPhase.FORWARD_DONE
+            self.rest()
 
     @contextmanager
     def backward(self, loss: Tensor, only_one: bool = True, inputs: Sequence[Tensor] = ()) -> Iterator[Tensor]:
@@ -185,6 +215,7 @@ class Session:
     def side_backward(self, retain_graph: bool, create_graph: bool) -> Iterator[list[nn.Module]]:
         """Goes around a backward that trains nothing, and after which the step goes on. Lists the blocks it reaches."""
         self._gather()
+        self._lockstep.leave_order()
         reached = self._reached = []
         try:
             with _kept_gathered([self._root, *self._differentiated_twice]):
@@ -212,7 +243,7 @@ class Session:
 
     def serve(self, phase: Phase) -> None:
         """Having no batch left, lend this rank's shards to the others until they have none either."""
-        while any(message.payload for message in sync_check(self.mesh, Message(phase))):
+        while sync_check(self.mesh, Message(phase)).highest.payload:
             with self.step(seed=None):
                 pass
 

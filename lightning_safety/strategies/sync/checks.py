@@ -1,8 +1,8 @@
 """Keeping the ranks' Trainers of one mind: on what was logged, how to step, and when to validate, save and stop."""
 
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack
-from functools import partial
+from contextlib import ExitStack, nullcontext
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -14,12 +14,18 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from lightning_safety.compat.intercept import intercepted
 from lightning_safety.compat.lightning.loop import decisions
-from lightning_safety.compat.lightning.loop.results import Results
+from lightning_safety.compat.lightning.loop.fetching import step_fetches
+from lightning_safety.compat.lightning.loop.results import Entry, Results
+from lightning_safety.compat.lightning.loop.steps import is_accumulating, is_last_of_its_loop
 from lightning_safety.compat.lightning.namespaces import either
+from lightning_safety.compat.lightning.signals import sigterm_poll
+from lightning_safety.compat.torch.distributed import default_collectives_begun
 from lightning_safety.distributed.mesh import Mesh
-from lightning_safety.distributed.sync_check import Message, Phase, checksum, sync_check
-from lightning_safety.strategies.sync.hyperparameters import hyperparameters, require_equal
+from lightning_safety.distributed.steady_state import ALL, Routine
+from lightning_safety.distributed.sync_check import Message, Phase, Replies, checksum, routine_check, sync_check
+from lightning_safety.strategies.sync.hyperparameters import Agreed
 from lightning_safety.strategies.sync.logged_values import fingerprint, match_keys, sync_values
+from lightning_safety.strategies.sync.user_code import may_set_should_stop
 
 _SCHEDULER = "the learning rate scheduler"
 _BY_HAND = "given to ReduceLROnPlateau.step"
@@ -28,8 +34,9 @@ _BY_HAND = "given to ReduceLROnPlateau.step"
 class SyncChecks:
     """Follows one run on several ranks, until ``close``.
 
-    A training batch has two checks, one before the optimizer's step or in its phase, and one at its end. Each is one
-    message between the hosts, and carries ``trainer.should_stop``, which holds for all ranks if any has set it.
+    A training batch has two routine checks, one before the optimizer's step or in its place, and one at its end. What
+    they would say rides in the message after forward, so they have news only if it changes later. Each check carries
+    ``trainer.should_stop``, which holds for all ranks if any has set it.
     """
 
     def __init__(self, trainer: Trainer, mesh: Mesh, finish_blocks: Callable[[], None]) -> None:
@@ -39,11 +46,14 @@ class SyncChecks:
         self._optimizers: list[Optimizer] = []
         self._is_optimizing = self._has_stepped = False
         self._announced: set[str] = set()
+        self._hyperparameters = Agreed()
+        self._all_stop = self._wants_to_stop = False
+        self._collectives_before_batch = 0
 
         self._undo.enter_context(self._results.held_back(self._before_read))
         points = decisions.Points(trainer)
-        for point in points.before_metrics_are_collected:
-            self._intercept(point, partial(_before, self._sync))
+        self._intercept(points.end_of_batch, partial(_before, partial(self._sync, Routine.BATCH_END)))
+        self._intercept(points.end_of_epoch, partial(_before, self._sync))
         self._intercept(points.end_of_batches, partial(_after, self._sync))
         for point in points.may_stop:
             self._intercept(point, partial(_after, partial(self._check, Phase.LOOP)))
@@ -51,6 +61,8 @@ class SyncChecks:
             self._intercept(point, self._optimize)
         for point in points.timed_validation:
             self._intercept(point, self._is_validation_due)
+        if poll := sigterm_poll(trainer):
+            self._intercept(poll, self._poll_for_sigterm)
         self._intercept(points.scheduler_monitor, self._scheduler_monitor)
         # On the class: a scheduler saves whatever is set on it, and one that is stepped by hand may be unknown to us.
         self._intercept((ReduceLROnPlateau, "step"), self._step_on_plateau)
@@ -66,15 +78,74 @@ class SyncChecks:
     def _intercept(self, point: tuple[Any, str], around: Callable[..., Any]) -> None:
         self._undo.enter_context(intercepted(*point, around))
 
-    def _check(self, phase: Phase, **fields: int) -> list[Message]:
+    def batch_begins(self) -> None:
+        self._collectives_before_batch = self._own_collectives()
+
+    def after_forward(self, message: Message, send: Callable[[Message], Replies]) -> Replies:
+        """Have the message after an automatic step's forward speak for the checks that follow it."""
+        pending, due = self._results.pending(), self._mesh.steady.wanted()
+        if step_fetches(self._trainer):
+            due = ALL
+        if self._own_collectives() > self._collectives_before_batch:  # a dummy forward could not get past them
+            due |= Routine.BATCH | Routine.STACKS
+        if is_last_of_its_loop(self._trainer):  # there may be no next message for news to wait for
+            due |= Routine.OPTIMIZER | Routine.BATCH_END
+        if self._may_stop_alone:
+            due |= Routine.BATCH_END
+        settings = 0 if is_accumulating(self._trainer) else self._hyperparameters.propose(self._trainer.optimizers[0])
+        message = message._replace(stopping=self._stopping, logged=fingerprint(pending), settings=settings, due=due)
+        replies = send(message)
+        if replies.lowest.vote:  # or a rank has strayed, as the next check finds
+            if replies.differ("settings"):
+                self._mesh.steady.follow(self._mesh.steady.due | Routine.OPTIMIZER)
+            self._share_stop(replies)
+            self._share_values(pending, replies, more_to_come=False)
+        return replies
+
+    @cached_property
+    def _may_stop_alone(self) -> bool:
+        return may_set_should_stop(self._trainer)
+
+    def _own_collectives(self) -> int:
+        """FSDP and the model's collectives have groups of their own, so those of the default group are the user's."""
+        return 0 if self._mesh.hosts.channel is None else default_collectives_begun()
+
+    def _poll_for_sigterm(self, poll: Callable[[], None]) -> None:
+        """Lightning's own message before each batch. The rank that got the signal raises at the batch's end anyway."""
+        if self._mesh.steady.due == ALL:
+            poll()
+
+    def _check(self, phase: Phase, **fields: int) -> Replies:
+        replies = sync_check(self._mesh, self._message(phase, **fields), self._when)
+        self._share_stop(replies)
+        return replies
+
+    def _message(self, phase: Phase, **fields: int) -> Message:
+        if self._trainer.interrupted:  # at another place on each rank, and now they save
+            self._mesh.steady.reset()
         self._until_next_check.close()
         self._finish_blocks()
-        messages = sync_check(
-            self._mesh, Message(phase, stopping=bool(self._trainer.should_stop), **fields), self._when
-        )
-        if any(message.stopping for message in messages):
+        return Message(phase, stopping=self._stopping, **fields)
+
+    def _routine(self, check: Routine, phase: Phase, has_news: bool = False, **fields: int) -> Replies | None:
+        pending, is_batch_end = self._results.pending(), check is Routine.BATCH_END
+        has_news = has_news or bool(pending) or (is_batch_end and bool(self._trainer.should_stop) != self._all_stop)
+        message = self._message(phase, logged=fingerprint(pending), **fields)
+        if (replies := routine_check(self._mesh, check, message, has_news, self._when)) is not None:
+            self._share_stop(replies)
+            self._share_values(pending, replies, more_to_come=bool(replies.highest.payload))
+        elif is_batch_end:  # the others have begun the next batch
+            self._wants_to_stop, self._trainer.should_stop = self._stopping, self._all_stop
+        return replies
+
+    @property
+    def _stopping(self) -> bool:
+        return bool(self._trainer.should_stop) or self._wants_to_stop
+
+    def _share_stop(self, replies: Replies) -> None:
+        self._all_stop, self._wants_to_stop = bool(replies.highest.stopping), False
+        if self._all_stop:
             self._trainer.should_stop = True
-        return messages
 
     def _warn_once(self, topic: str, message: str) -> None:
         if topic not in self._announced:
@@ -87,10 +158,11 @@ class SyncChecks:
 
     # Logged values
 
-    def _sync(self) -> None:
+    def _sync(self, check: Routine | None = None) -> None:
         """All ranks come here. One that reads an epoch's values on its way gets them from those that are waiting."""
         phase = Phase.BATCH_END if self._results.on_step else Phase.EPOCH_END
-        while any(message.payload for message in self._sync_once(phase)):
+        once = self._sync_once if check is None else partial(self._routine, check)
+        while (replies := once(phase)) and replies.highest.payload:
             pass
 
     def _before_read(self) -> None:
@@ -106,13 +178,16 @@ class SyncChecks:
                 "from self.trainer.strategy.reduce(value.detach().clone()).",
             )
 
-    def _sync_once(self, phase: Phase, **fields: int) -> list[Message]:
+    def _sync_once(self, phase: Phase, **fields: int) -> Replies:
         pending = self._results.pending()
-        messages = self._check(phase, logged=fingerprint(pending), **fields)
-        if len({message.logged for message in messages}) > 1:
-            pending = match_keys(self._results, pending, self._mesh, any(message.payload for message in messages))
+        replies = self._check(phase, logged=fingerprint(pending), **fields)
+        self._share_values(pending, replies, more_to_come=bool(replies.highest.payload))
+        return replies
+
+    def _share_values(self, pending: dict[str, Entry], replies: Replies, more_to_come: bool) -> None:
+        if replies.differ("logged"):
+            pending = match_keys(self._results, pending, self._mesh, more_to_come)
         sync_values(self._results, pending, self._mesh)
-        return messages
 
     # The optimizer's step
 
@@ -125,16 +200,18 @@ class SyncChecks:
         output = run(*args)
         self._is_optimizing = False
         if not (self._has_stepped and self._trainer.lightning_module.automatic_optimization):
-            self._sync()
+            self._sync(Routine.OPTIMIZER)
         return output
 
     def _step(self, optimizer: Optimizer, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        own = self._optimizers.index(optimizer), hyperparameters(optimizer)
-        messages = self._sync_once(Phase.OPTIMIZER, settings=checksum(ascii(own)))
-        if len({message.settings for message in messages}) > 1:
-            require_equal(self._mesh.hosts.gather(own), self._when)
+        agreed = self._hyperparameters
+        settings, has_changed = agreed.before_step(self._optimizers.index(optimizer), optimizer)
+        replies = self._routine(Routine.OPTIMIZER, Phase.OPTIMIZER, has_changed, settings=settings)
+        if replies is not None and replies.differ("settings"):
+            agreed.require_equal(self._mesh.hosts, self._when)
         self._has_stepped = True
-        return step(*args, **kwargs)
+        with agreed.restored(optimizer) if replies is None and has_changed else nullcontext():
+            return step(*args, **kwargs)
 
     # Decisions that follow a metric, or the clock
 
@@ -164,7 +241,7 @@ class SyncChecks:
         """The named metrics as all ranks are to see them: where they differ, the mean of the ranks that have one."""
         chosen = {name: metrics[name] for name in names if metrics.get(name) is not None}
         own = {name: float(value) for name, value in chosen.items()}
-        if len({message.settings for message in self._check(Phase.MONITOR, settings=checksum(ascii(own)))}) == 1:
+        if not self._check(Phase.MONITOR, settings=checksum(ascii(own))).differ("settings"):
             return chosen
         everyone = self._mesh.hosts.gather(own)
         for name in sorted(set().union(*everyone)):
@@ -179,7 +256,7 @@ class SyncChecks:
         return chosen
 
     def _is_validation_due(self, by_own_clock: Callable[..., bool], *args: Any) -> bool:
-        return any(message.payload for message in self._check(Phase.LOOP, payload=by_own_clock(*args)))
+        return bool(self._check(Phase.LOOP, payload=by_own_clock(*args)).highest.payload)
 
 
 def _before(action: Callable[[], Any], method: Callable[[], Any]) -> Any:

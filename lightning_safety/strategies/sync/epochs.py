@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
+import numpy as np
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 from torch.utils.data import DataLoader, IterableDataset
@@ -16,7 +17,8 @@ from lightning_safety.diagnosis.ranks import name_ranks
 from lightning_safety.distributed.host_group import ranks_by
 from lightning_safety.distributed.mesh import Mesh
 from lightning_safety.distributed.seeds import seeded
-from lightning_safety.distributed.sync_check import Message, Phase, RanksOutOfStep, sync_check
+from lightning_safety.distributed.steady_state import Routine
+from lightning_safety.distributed.sync_check import Message, Phase, RanksOutOfStep, checksum, urgent_check
 
 _NONE, _LAST, _MORE = range(3)  # what a rank has fetched
 _COUNTED_BATCHES, _COUNTING_SECONDS = 1000, 5  # the rest of a stream is read to be counted, but it may have no end
@@ -36,10 +38,13 @@ class EvenEpochs:
 
     def _cut_to_shortest(self, go_on: Callable[[], None]) -> None:
         loaders = self._loop.loaders
-        limits, streams = zip(
-            *self._mesh.hosts.gather((loaders.limits, any(map(_is_stream, loaders.flattened)))), strict=True
+        own_limits, hosts = loaders.limits, self._mesh.hosts
+        digest = checksum(ascii(own_limits))
+        highest, lowest, is_streaming = hosts.reduce(
+            np.array([digest, -digest, any(map(_is_stream, loaders.flattened))])
         )
-        self._is_streaming = any(streams)
+        self._is_streaming = bool(is_streaming)
+        limits = [own_limits] if highest == -lowest else hosts.gather(own_limits)
         loaders.limits = [min(of_loader) for of_loader in zip(*limits, strict=True)]
         shortest = max(loaders.limits)
         if longer := {rank: str(max(own) - shortest) for rank, own in enumerate(limits) if max(own) > shortest}:
@@ -52,9 +57,10 @@ class EvenEpochs:
     def _agree(self, fetcher: Fetcher) -> Fetched:
         fetched = fetcher.fetch()
         own = _NONE if fetched is None else _LAST if fetcher.stock.done else _MORE
-        messages = sync_check(self._mesh, Message(Phase.FETCH, payload=own), f" at step {self._trainer.global_step}")
-        least = min(everyone := [message.payload for message in messages])
-        if least < max(everyone) and not self._has_reported:
+        message, when = Message(Phase.FETCH, payload=own), f" at step {self._trainer.global_step}"
+        replies = urgent_check(self._mesh, Routine.FETCH, message, when)
+        least = replies.lowest.payload
+        if replies.differ("payload") and not self._has_reported:
             left = self._count_rest(fetcher, int(least == _NONE)) if own > least else ""
             longer = {rank: count for rank, count in enumerate(self._mesh.hosts.gather(left)) if count}
             self._report(self._loop.batches_begun + (least == _LAST), longer)

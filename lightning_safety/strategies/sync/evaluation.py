@@ -73,17 +73,18 @@ class EachRowOnce:
         """All ranks stay with a loader until none of them has a batch of it left."""
         own = self._held = self._held or fetcher.fetch()
         message = Message(Phase.FETCH, payload=own.loader if own else _NO_LOADER, settings=self._needs_all_ranks)
-        messages = sync_check(self._mesh, message)
+        replies = sync_check(self._mesh, message)
         self._collectives.has_idle_ranks = False
-        if (loader := min(message.payload for message in messages)) == _NO_LOADER:
+        if (loader := replies.lowest.payload) == _NO_LOADER:
             fetcher.done = True
             raise StopIteration
         self._round = Fetched(_IDLE, self._round.number + 1 if loader == self._round.loader else 0, loader)
-        idle = [rank for rank, message in enumerate(messages) if message.payload != loader]
+        everyone = replies.by_rank("payload") if replies.differ("payload") else []
+        idle = [rank for rank, theirs in enumerate(everyone) if theirs != loader]
         if own and own.loader == loader:
             self._round, self._held = own, None
         fetcher.done = fetcher.stock.done and not self._held
-        if any(message.settings for message in messages):
+        if replies.highest.settings:
             return self._with_all_ranks(idle)
         self._collectives.has_idle_ranks = bool(idle)
         self._collectives.rows_are_uneven |= bool(idle)

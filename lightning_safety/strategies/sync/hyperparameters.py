@@ -1,6 +1,8 @@
 """Each rank steps its own shard of a weight, so all ranks' optimizers must have the same hyperparameters."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from copy import deepcopy
 from numbers import Real
 from typing import Any
 
@@ -8,9 +10,49 @@ import numpy as np
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_safety.distributed.sync_check import RanksOutOfStep
+from lightning_safety.distributed.host_group import HostGroup
+from lightning_safety.distributed.sync_check import RanksOutOfStep, checksum
 
 Hyperparameters = dict[tuple[int, str], list[float]]  # by parameter group and name
+
+
+class Agreed:
+    """The ranks compare their hyperparameters after forward, and again before the step if any has changed its own.
+
+    A rank that has done so alone may find that the others have stepped already. It then steps as they did, so that the
+    weights stay whole, and the next step raises the error.
+    """
+
+    def __init__(self) -> None:
+        self._proposed: Hyperparameters | None = None
+        self._values: dict[tuple[int, str], Any] = {}
+        self._steps: list[tuple[int, Hyperparameters]] = []  # the last two, as this rank meant to take them
+
+    def propose(self, optimizer: Optimizer) -> int:
+        """A checksum of the hyperparameters as they are after forward."""
+        self._proposed = hyperparameters(optimizer)
+        self._values = {(group, name): deepcopy(optimizer.param_groups[group][name]) for group, name in self._proposed}
+        return checksum(ascii(self._proposed))
+
+    def before_step(self, number: int, optimizer: Optimizer) -> tuple[int, bool]:
+        """A checksum for the ranks to compare, and whether this one has changed anything since ``propose``."""
+        self._steps = [*self._steps[-1:], (number, own := hyperparameters(optimizer))]
+        return checksum(ascii(self._steps)), number > 0 or ascii(own) != ascii(self._proposed)
+
+    def require_equal(self, hosts: HostGroup, when: str) -> None:
+        """A collective call."""
+        for everyone in zip(*hosts.gather(self._steps), strict=False):
+            _require_equal(everyone, when)
+
+    @contextmanager
+    def restored(self, optimizer: Optimizer) -> Iterator[None]:
+        groups = optimizer.param_groups
+        own = {(group, name): groups[group].get(name) for group, name in self._values}
+        for (group, name), value in self._values.items():
+            groups[group][name] = value
+        yield
+        for (group, name), value in own.items():
+            groups[group][name] = value
 
 
 def hyperparameters(optimizer: Optimizer) -> Hyperparameters:
@@ -23,7 +65,7 @@ def hyperparameters(optimizer: Optimizer) -> Hyperparameters:
     }
 
 
-def require_equal(everyone: list[tuple[int, Hyperparameters]], when: str) -> None:
+def _require_equal(everyone: Sequence[tuple[int, Hyperparameters]], when: str) -> None:
     """Each rank names its optimizer by number. The last digits may differ, as two machines' math libraries do."""
     optimizer, first = everyone[0]
     for rank, (their_optimizer, theirs) in enumerate(everyone):

@@ -50,7 +50,7 @@ def sync_values(results: Results, entries: dict[str, Entry], mesh: Mesh) -> None
     if plain := sorted(key for key, entry in entries.items() if entry.reduction != METRIC):
         mine = torch.stack([results.share(key) for key in plain])
         everyone = mine.new_empty(mesh.hosts.size, *mine.shape)
-        dist.all_gather(list(everyone), mine)
+        dist.all_gather_into_tensor(everyone.flatten(end_dim=1), mine)
         for key, shares in zip(plain, everyone.unbind(1), strict=True):
             values, weights = shares.T.unflatten(1, (-1, mesh.topology.model_parallel_size))
             results.set(key, _reduce(entries[key].reduction, values, weights))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+import numpy as np
 from lightning.pytorch.utilities import rank_zero_warn
 from torch.utils.data import IterableDataset
 
@@ -28,18 +29,17 @@ class RepeatedBatches:
         """A collective call. A checksum of 0 is that of a batch into which we cannot look."""
         repeats = bool(own) and own in self._checksums and any(map(_has_streaming_workers, loaders))
         self._checksums.append(own)
-        checksums, repeating = zip(*self._mesh.hosts.exchange([own, repeats]), strict=True)
-        first_ranks = range(0, len(checksums), self._mesh.topology.model_parallel_size)
-        holders: dict[float, list[int]] = {}
-        for rank in first_ranks:
-            holders.setdefault(checksums[rank], []).append(rank)
-        if alike := next((ranks for value, ranks in holders.items() if value and len(ranks) > 1), None):
+        checksums, repeating = self._mesh.hosts.table([own, repeats]).T
+        size = self._mesh.topology.model_parallel_size
+        values, counts = np.unique(of_groups := checksums[::size], return_counts=True)
+        if len(repeated := values[(counts > 1) & (values > 0)]):
+            alike = (size * np.flatnonzero(of_groups == repeated[0])).tolist()
             self._warn(
                 f"The data-parallel {name_ranks(alike)} get the same batches, so they repeat each other's work. "
                 "Lightning splits only a map-style data set, and only with use_distributed_sampler=True. Split an "
                 "iterable data set or your own sampler by trainer.distributed_sampler_kwargs (rank, num_replicas)."
             )
-        elif any(repeating):
+        elif repeating.any():
             self._warn(
                 "The workers of the training loader yield the same batches, so each row is trained on once per worker. "
                 "Split the iterable data set by torch.utils.data.get_worker_info() too, or set num_workers=1."

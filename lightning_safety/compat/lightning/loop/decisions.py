@@ -15,7 +15,7 @@ class Points:
     def __init__(self, trainer: Any) -> None:
         logs, fit, epoch = trainer._logger_connector, trainer.fit_loop, trainer.fit_loop.epoch_loop
         # These follow the last hook of a batch and of an epoch, in every loop that logs.
-        self.before_metrics_are_collected = [(logs, "on_batch_end"), (logs, "on_epoch_end")]
+        self.end_of_batch, self.end_of_epoch = (logs, "on_batch_end"), (logs, "on_epoch_end")
         self.end_of_batches = logs, "epoch_end_reached"  # from here on, logged values are read as the epoch's
         # These run hooks outside batches and epochs' ends, after which a loop reads ``trainer.should_stop``.
         self.may_stop = [(fit, "on_run_start"), (fit, "on_advance_start"), (epoch.val_loop, "_on_evaluation_end")]

@@ -14,6 +14,12 @@ def is_accumulating(trainer: Trainer) -> bool:
     return trainer.fit_loop._should_accumulate()
 
 
+def is_last_of_its_loop(trainer: Trainer) -> bool:
+    """During a batch: whether the epoch is known to end with it."""
+    is_last_step = trainer.global_step + 1 == trainer.max_steps and not is_accumulating(trainer)
+    return is_last_step or trainer.fit_loop.epoch_loop._num_ready_batches_reached()
+
+
 def logger_step(trainer: Trainer) -> int:
     """The current step as loggers number it. Unlike ``global_step``, it counts one for any number of optimizers."""
     return trainer.fit_loop.epoch_loop._batches_that_stepped
