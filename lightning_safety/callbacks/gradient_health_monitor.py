@@ -126,6 +126,10 @@ class GradientHealthMonitor(Monitor):
         super().on_exception(trainer, pl_module, exception)
 
     @override
+    def _is_due(self, step: Step) -> bool:
+        return self._seen.non_finite is not None or (step.number + 1) % WEIGHTS_INTERVAL == 0
+
+    @override
     def _report(self, step: Step) -> RankReport:
         self._guard.batch_ended()
         report: RankReport = {}

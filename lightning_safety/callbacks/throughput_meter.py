@@ -11,6 +11,7 @@ from typing_extensions import override
 
 from lightning_safety.callbacks._shared.journal import journal
 from lightning_safety.callbacks._shared.monitor import UNKNOWN, Monitor, Step, require_positive
+from lightning_safety.callbacks._shared.protocol import step_control
 from lightning_safety.callbacks._shared.reports import RankReport, Reports
 from lightning_safety.callbacks._shared.step_timer import StepTimer
 from lightning_safety.compat.lightning.loop.fetching import step_fetches
@@ -98,6 +99,7 @@ class ThroughputMeter(Monitor):
         sampling = getattr(trainer.strategy, "distributed_sampler_kwargs", None) or {}
         self._model_parallel_size = trainer.world_size // sampling.get("num_replicas", trainer.world_size)
         self._peak = self.peak_tflops or self._known_peak(trainer.strategy.root_device)
+        self._meets_after_forward = step_control(trainer) is not None
         self._sees_batches = not step_fetches(trainer)
         if not self._sees_batches:
             self._explain("tokens and samples", "training_step takes dataloader_iter, so callbacks see no batches.")
@@ -112,6 +114,11 @@ class ThroughputMeter(Monitor):
         self._timer.batch_arrived()
         # Noted now, since a step may take its batch apart.
         self._batch = self._note(batch) if self._sees_batches else UNSEEN
+
+    @override
+    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
+        if self._meets_after_forward:
+            self._timer.ranks_have_met()
 
     @override
     def on_train_batch_end(
@@ -138,7 +145,9 @@ class ThroughputMeter(Monitor):
 
     @override
     def _review(self, step: Step, reports: Reports) -> None:
-        self._timer.ranks_have_met()
+        self._timer.step_ended()
+        if step.is_shared or not self._meets_after_forward:
+            self._timer.ranks_have_met()
         if not (reports and reports.keys):
             return
         self._add_to_totals(reports)

@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from lightning_safety.compat.torch.distributed import new_own_group
 from lightning_safety.distributed.host_group import HostGroup
+from lightning_safety.distributed.steady_state import SteadyState
 from lightning_safety.distributed.topology import Topology
 
 
@@ -44,6 +45,7 @@ class Mesh:
     across_experts: DeviceMesh
     along_experts: DeviceMesh | None
     checks: Counter[int] = field(default_factory=Counter, compare=False)  # the sync checks so far, by phase
+    steady: SteadyState = field(default_factory=SteadyState, compare=False)
 
 
 def build_mesh(topology: Topology, device: torch.device, timeout: timedelta | None = None) -> Mesh:

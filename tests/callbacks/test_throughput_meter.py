@@ -95,6 +95,10 @@ class Straggling(Tuned):
         self.dawdle("after forward")
         return loss
 
+    def optimizer_step(self, *args):
+        super().optimizer_step(*args)
+        self.dawdle("optimizer")
+
 
 def find_stragglers(layout, cases):
     found = []
@@ -107,8 +111,8 @@ def find_stragglers(layout, cases):
 
 @pytest.mark.parametrize("layout", ["ddp", "safe_dp"])
 def test_the_slowest_rank_is_the_one_that_is_waited_for(layout):
-    cases = [(1, "loader"), (1, "before forward"), (0, "before forward"), (1, "after forward")]
-    assert monitored.on_ranks(layout, find_stragglers, cases)[0] == [1, 1, 0, 1]
+    cases = [(1, "loader"), (1, "before forward"), (0, "before forward"), (1, "after forward"), (1, "optimizer")]
+    assert monitored.on_ranks(layout, find_stragglers, cases)[0] == [1, 1, 0, 1, 1]
 
 
 def test_what_cannot_be_known_is_left_out_and_explained_once(caplog):

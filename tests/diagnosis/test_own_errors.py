@@ -1,19 +1,21 @@
 """Our own errors are diagnosed as the first release printed them, and as this one does."""
 
-from collections import Counter
 from traceback import format_exception_only
-from types import SimpleNamespace
 
 import pytest
+import torch
+import torch.distributed as dist
 
 from lightning_safety.callbacks._shared.stopping import RunStopped
 from lightning_safety.checkpoint.finite import NonFiniteError
 from lightning_safety.diagnosis.postmortem import findings_in
 from lightning_safety.diagnosis.ranks import name_ranks
 from lightning_safety.diagnosis.records import Record
+from lightning_safety.distributed.mesh import build_mesh
 from lightning_safety.distributed.sync_check import Message, Phase, RanksOutOfStep, sync_check
 from lightning_safety.distributed.topology import Topology
 from tests.diagnosis.logs import steps, traceback, verdict
+from tests.support.ranks import run
 
 SKIPS = "Stopped at step 9: 10 steps in a row had a non-finite gradient, the last in lm_head. The loss was finite."
 LEAK = "Stopped after step 9, before the host runs out of memory. Host memory grows by 4.0 MiB a step."
@@ -51,14 +53,19 @@ def test_an_error_is_known_whichever_module_it_came_from(cause, error):
     assert diagnoses(error) == ([(cause, [1])],) * 2
 
 
-@pytest.mark.parametrize("field", ["phase", "out_of_batches", "skipping", "checksum"])
-def test_each_error_of_the_sync_check_is_known_as_it_is_worded_today(field):
-    mine = Message(Phase.SETUP)
-    hosts = SimpleNamespace(exchange=lambda _: [mine, mine._replace(**{field: 1})])
-    topology = Topology(world_size=2, tensor_size=2)
-    with pytest.raises(RanksOutOfStep) as raised:
-        sync_check(SimpleNamespace(hosts=hosts, topology=topology, checks=Counter()), mine)
-    assert diagnoses(printed(raised.value)) == ([("collective_mismatch", [1])],) * 2
+def errors_of_the_sync_check():
+    dist.init_process_group("gloo")
+    mesh, errors = build_mesh(Topology(world_size=2, rank=dist.get_rank(), tensor_size=2), torch.device("cpu")), []
+    for field in ("phase", "out_of_batches", "skipping", "checksum"):
+        with pytest.raises(RanksOutOfStep) as raised:
+            sync_check(mesh, Message(Phase.TRAINING)._replace(**{field: dist.get_rank()}))
+        errors.append(printed(raised.value))
+    return errors
+
+
+def test_each_error_of_the_sync_check_is_known_as_it_is_worded_today():
+    for error in run(2, errors_of_the_sync_check)[0]:
+        assert diagnoses(error) == ([("collective_mismatch", [1])],) * 2
 
 
 @pytest.mark.parametrize(

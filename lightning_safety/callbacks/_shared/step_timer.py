@@ -51,9 +51,12 @@ class StepTimer:
             self._arrivals.reach("end")
             self._steps += self.is_warm
 
-    def ranks_have_met(self) -> None:
+    def step_ended(self) -> None:
         self._stopwatch = self._stopwatch or Stopwatch(self._device)
-        self._arrivals.start()
+
+    def ranks_have_met(self) -> None:
+        if self.is_warm:
+            self._arrivals.start()
 
     def take(self) -> dict[str, float]:
         """The steps since the last call, their seconds, those spent waiting for the loader, and the arrivals."""

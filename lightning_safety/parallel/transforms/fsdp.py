@@ -36,8 +36,9 @@ def check_weights(module: nn.Module, mesh: Mesh) -> None:
         if nn.parameter.is_lazy(parameter):
             raise ValueError(f"{name} has no shape yet. Run a lazy module once before the Trainer gets it.")
     shapes = checksum([(name, p.shape, p.requires_grad, p.is_meta) for name, p in module.named_parameters()])
-    messages = sync_check(mesh, Message(Phase.SETUP, payload=shapes))
-    if odd := [rank for rank, message in enumerate(messages) if message.payload != messages[0].payload]:
+    if (replies := sync_check(mesh, Message(Phase.SETUP, payload=shapes))).differ("payload"):
+        everyone = replies.by_rank("payload")
+        odd = [rank for rank, theirs in enumerate(everyone) if theirs != everyone[0]]
         raise ValueError(
             f"The module of {name_ranks(odd)} differs from rank 0's in the names, shapes or freezing of its "
             "parameters. Build the same module on every rank."
