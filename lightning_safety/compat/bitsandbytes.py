@@ -54,23 +54,20 @@ def with_scales(codes: Tensor, scales: Tensor, form: Format) -> Quantized:
     return Quantized(codes, small, state.absmax, offset.reshape(1))
 
 
-def dequantize(codes: Tensor, scales: Tensor, quant_type: str, blocksize: int, out: Tensor) -> Tensor:
-    """Fill ``out`` from whole blocks with fp32 scales. All three tensors are flat."""
-    library, most = functional(), 2**30 // blocksize  # the kernels count elements in 32 bits
-    for part in zip(codes.view(-1, blocksize // 2).split(most), scales.split(most), out.split(2**30), strict=True):
-        shape = torch.Size([len(part[1]), blocksize])
-        state = library.QuantState(part[1], shape, blocksize=blocksize, quant_type=quant_type, dtype=out.dtype)
-        if out.is_cuda:
-            library.dequantize_4bit(part[0].view(-1, 1), state, out=part[2].view(shape))
-        else:  # which has no kernel that writes in place
-            part[2].copy_(library.dequantize_4bit(part[0].view(-1, 1), state).flatten())
-    return out
+def dequantize(codes: Tensor, scales: Tensor, quant_type: str, blocksize: int, dtype: torch.dtype) -> Tensor:
+    """The values of whole blocks with fp32 scales. All three are flat."""
+    library, most, parts = functional(), 2**30 // blocksize, []  # the kernels count elements in 32 bits
+    for blocks, absmax in zip(codes.view(-1, blocksize // 2).split(most), scales.split(most), strict=True):
+        shape = torch.Size([len(blocks), blocksize])
+        state = library.QuantState(absmax, shape, blocksize=blocksize, quant_type=quant_type, dtype=dtype)
+        parts.append(library.dequantize_4bit(blocks.view(-1, 1), state).flatten())
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
 def float_scales(scales: Tensor, nested: Tensor, offset: Tensor) -> Tensor:
     """All of a weight's scales in fp32, from their double quantization."""
-    values = functional().dequantize_blockwise(scales, absmax=nested, code=scale_levels(scales.device), blocksize=256)
-    return values.add_(offset)
+    levels = scale_levels(scales.device)
+    return functional().dequantize_blockwise(scales, absmax=nested, code=levels, blocksize=NESTED_BLOCK).add_(offset)
 
 
 @cache

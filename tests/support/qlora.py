@@ -90,8 +90,8 @@ def assert_parity(ours, theirs, options=None, tolerance=1e-3, task=Task, **setti
     return module, plain
 
 
-def assert_same_base(model, plain):
-    """Every quantized weight equals bitsandbytes' own, bit for bit."""
+def assert_same_base(model, plain, tolerance=0):
+    """Every quantized weight equals bitsandbytes' own: bit for bit, or within a share of its norm."""
     from bitsandbytes.functional import dequantize_4bit
 
     expected = {
@@ -103,4 +103,5 @@ def assert_same_base(model, plain):
     for name, values in expected.items():
         path, _, attribute = name.rpartition(".")
         got = whole(getattr(model.get_submodule(path), attribute))
-        assert got.to(values.dtype).equal(values.t() if model.config.model_type == "gpt2" else values), name
+        values = values.t() if model.config.model_type == "gpt2" else values
+        assert (got.to(values.dtype) - values).norm() <= tolerance * values.norm(), name

@@ -48,10 +48,9 @@ class Mark:
         """The whole weight, as the model computes with it."""
         (codes, scales, nested, offset), form = self.whole(), self.format
         scales = bitsandbytes.float_scales(scales, nested, offset) if form.double else scales
-        out = codes.new_empty(len(scales) * form.blocksize, dtype=form.dtype)
-        codes = nn.functional.pad(codes, (0, len(out) // 2 - len(codes)))
-        bitsandbytes.dequantize(codes, scales, form.quant_type, form.blocksize, out)
-        return out[: math.prod(self.shape)].view(self.shape)
+        codes = nn.functional.pad(codes, (0, len(scales) * form.blocksize // 2 - len(codes)))
+        values = bitsandbytes.dequantize(codes, scales, form.quant_type, form.blocksize, form.dtype)
+        return values[: math.prod(self.shape)].view(self.shape)
 
 
 def quantize(values: Tensor, form: Format) -> Quantized:

@@ -137,9 +137,8 @@ def _dequantize(
     dtype: torch.dtype,
 ) -> Tensor:
     rows, columns, start = codes.shape[:-1], shape[-1], starts[-1]
-    out = codes.new_empty((*rows, width), dtype=dtype)
-    if not out.numel():
-        return out
+    if not codes.numel():
+        return codes.new_empty((*rows, width), dtype=dtype)
     # A tensor that could not be cut where the columns begin has all of them.
     first_code = start if 2 * codes.shape[-1] < columns else 0
     first_scale = start // blocksize if scales.shape[-1] < scales_per_row(columns, blocksize) else 0
@@ -149,25 +148,27 @@ def _dequantize(
         scales = scales.view(torch.float32)
     else:
         offset, nested = state[_HEADER:].view(torch.float32).tensor_split([1])
-        if is_aligned and out.numel() == math.prod(shape):
+        if is_aligned and 2 * codes.numel() == math.prod(shape):
             scales = bitsandbytes.float_scales(scales.flatten(), nested, offset)
         else:
-            first_blocks = row_numbers(shape, starts, rows, out.device) * columns // blocksize + first_scale
-            groups = (first_blocks + torch.arange(scales.shape[-1], device=out.device)) // NESTED_BLOCK
-            levels = bitsandbytes.scale_levels(out.device)[scales.int()]
+            first_blocks = row_numbers(shape, starts, rows, codes.device) * columns // blocksize + first_scale
+            groups = (first_blocks + torch.arange(scales.shape[-1], device=codes.device)) // NESTED_BLOCK
+            levels = bitsandbytes.scale_levels(codes.device)[scales.int()]
             scales = levels * nested[groups.clamp_(max=len(nested) - 1)] + offset
     if is_aligned:
-        bitsandbytes.dequantize(codes.flatten(), scales.flatten(), quant_type, blocksize, out.view(-1))
-        return out
+        return bitsandbytes.dequantize(codes.flatten(), scales.flatten(), quant_type, blocksize, dtype).view(*rows, -1)
 
     # The kernel gives each code's level, and every run of columns that lies within one block gets that block's scale.
-    flat, run = nn.functional.pad(codes.flatten(), (0, -codes.numel() % (blocksize // 2))), math.gcd(width, blocksize)
-    levels = scales.new_empty(2 * len(flat))
-    bitsandbytes.dequantize(flat, scales.new_ones(len(levels) // blocksize), quant_type, blocksize, levels)
+    flat, run = (
+        nn.functional.pad(codes.flatten(), (0, -codes.numel() % (blocksize // 2))),
+        math.gcd(width, columns, blocksize),
+    )
+    ones = scales.new_ones(2 * len(flat) // blocksize)
+    levels = bitsandbytes.dequantize(flat, ones, quant_type, blocksize, torch.float32)
     levels = levels[: 2 * codes.numel()].view(*rows, -1).narrow(-1, start - first_code, width)
-    phases = row_numbers(shape, starts, rows, out.device) * columns % blocksize
-    blocks = (phases + torch.arange(start, start + width, run, device=out.device)) // blocksize - first_scale
-    return out.copy_(levels.unflatten(-1, (-1, run)).mul_(scales.gather(-1, blocks)[..., None]).flatten(-2))
+    phases = row_numbers(shape, starts, rows, codes.device) * columns % blocksize
+    blocks = (phases + torch.arange(start, start + width, run, device=codes.device)) // blocksize - first_scale
+    return (levels.unflatten(-1, (-1, run)) * scales.gather(-1, blocks)[..., None]).flatten(-2).to(dtype)
 
 
 @_dequantize.register_fake

@@ -13,6 +13,7 @@ from lightning_safety.compat.transformers.models import find_models
 from lightning_safety.compat.transformers.quantization import FOUR_BITS, method_of
 from lightning_safety.distributed.mesh import Group, Mesh
 from lightning_safety.parallel.four_bit import layers, loading
+from lightning_safety.parallel.four_bit.averaging import spare_from_averaged_models
 from lightning_safety.parallel.four_bit.marks import Mark, marked, oriented, quantize, set_mark
 from lightning_safety.parallel.four_bit.packed import ATTRIBUTE, Packed, entries, packed_in, tensors_of
 from lightning_safety.parallel.options import Options
@@ -92,6 +93,8 @@ def pack_weights(
     heads = [model.get_output_embeddings() for model in find_models(module)] if options.fused_loss and found else []
     for owner, weights in found.items():
         allow_integer_shards()
+        spare_from_averaged_models()
+        owner.register_load_state_dict_pre_hook(_check_format)
         vars(owner).update({ATTRIBUTE: weights, "weight_dtype": options.compute_dtype, "is_recomputed": is_recomputed})
         if (kind := linear_kind(owner)) and kind.is_plain and "forward" not in vars(owner):
             owner.__class__, owner.is_fused_head = layers.linear_class(type(owner)), owner in heads
@@ -101,6 +104,18 @@ def pack_weights(
             owner.__class__ = layers.general_class(type(owner), tuple(weights), outer is not None)
             if outer is not None:
                 layers.go_around(outer)
+
+
+def _check_format(owner: nn.Module, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
+    """NF4 and FP4 have the same shapes, so nothing else would tell that one was loaded as the other."""
+    for name, packed in packed_in(owner).items():
+        if (state := state_dict.get(prefix + entries(name)[2])) is not None:
+            stored, own = Packed.described_by(state, packed.shape).format.quant_type, packed.format.quant_type
+            if stored != own:
+                raise ValueError(
+                    f"{prefix}{name} was saved in {stored}, and this model has it in {own}. Load the model with "
+                    f"bnb_4bit_quant_type={stored!r}."
+                )
 
 
 def _outermost_adapter(module: nn.Module, owner: nn.Module) -> nn.Module | None:
