@@ -6,8 +6,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 from lightning.pytorch.callbacks import StochasticWeightAveraging
 from peft import PeftModel
+from safetensors.torch import load_file, save_file
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.utils.data import default_collate
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
@@ -15,10 +17,11 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from lightning_safety import from_pretrained
 from lightning_safety.checkpoint.hf.pretrained import streaming
 from lightning_safety.measure.flops import flop_model
+from lightning_safety.parallel.four_bit.marks import mark_of
 from tests.parallel.test_four_bit import UNPROVED, needs_stacks
 from tests.support import models, parity, qlora, ranks
 from tests.support.layouts import SP
-from tests.support.qlora import UNEVEN, UNEVEN_EXPERTS, adapted, by_transformers, by_us, four_bit, saved
+from tests.support.qlora import UNEVEN, UNEVEN_EXPERTS, WHOLE_BLOCKS, adapted, by_transformers, by_us, four_bit, saved
 
 TOKENS = torch.arange(3, 15).view(2, 6)
 BATCHES = [default_collate(models.rows(2, seed=seed)) for seed in range(3)]
@@ -170,6 +173,22 @@ def loaded_early(folder):
 @pytest.mark.slow
 def test_experts_are_quantized_in_a_model_that_was_loaded_before_configure_model(tmp_path):
     ranks.run(2, loaded_early, saved(tmp_path, "mixtral"))
+
+
+@needs_stacks
+def test_experts_that_were_saved_in_4_bits_one_by_one_keep_their_values(tmp_path):
+    """As transformers 4 saved them."""
+    by_transformers(saved(tmp_path / "base", "mixtral", **WHOLE_BLOCKS), four_bit()).config.save_pretrained(tmp_path)
+    tensors, expected = load_file(tmp_path / "base/model.safetensors"), {}
+    for key in [key for key in tensors if ".experts." in key]:
+        tensors[key], state = quantize_4bit(tensors[key], quant_type="nf4", compress_statistics=True)
+        tensors |= {f"{key}.{name}": value for name, value in state.as_dict(packed=True).items()}
+        expected[key] = dequantize_4bit(tensors[key], state)
+    save_file(tensors, tmp_path / "model.safetensors")
+    with streaming():
+        stack = from_pretrained(tmp_path).model.layers[1].mlp.experts.down_proj
+    experts = [expected[f"model.layers.1.block_sparse_moe.experts.{number}.w2.weight"] for number in range(4)]
+    assert mark_of(stack).dequantized().equal(torch.stack(experts))
 
 
 def resident(field):

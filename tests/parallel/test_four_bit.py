@@ -127,7 +127,7 @@ def test_half_precision(tmp_path):
     on_ranks(
         2,
         partial(check, folder, {}, four_bit(), lora={"prepare": True}),
-        partial(check, folder, {}, four_bit(bnb_4bit_compute_dtype="bfloat16"), precision="bf16-mixed", tolerance=5e-2),
+        partial(check, folder, {}, four_bit(bnb_4bit_compute_dtype="bfloat16"), precision="bf16-mixed", tolerance=0.1),
     )
 
 

@@ -1,6 +1,7 @@
 """4-bit weights in files: marking them as a model is loaded, and dequantizing them as it is exported."""
 
 import logging
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
@@ -23,6 +24,7 @@ from lightning_safety.parallel.four_bit.packed import Packed, entries
 log = logging.getLogger(__name__)
 
 _SETTINGS = ".quant_state.bitsandbytes__"  # in the key of a stored weight's settings
+_ONE_EXPERT = re.compile(r"experts\.\d+\.")
 _STATISTICS = ("absmax", "quant_map", "nested_absmax", "nested_quant_map")
 
 
@@ -81,7 +83,7 @@ class Folder:
 
     def mark(self, model: Any, sources: Mapping[str, Source], settings: Any) -> None:
         """What was saved in 4 bits stays as it is, and nothing else is quantized."""
-        has_experts = any("expert" in key and read in self._marks for key, (_, read) in self.stored.items())
+        has_experts = any(_ONE_EXPERT.search(key) and read in self._marks for key, (_, read) in self.stored.items())
         stacked = marks.stacked_experts(model) if has_experts else []
         for name in sources.keys() & dict(model.named_parameters()).keys():
             (meta, read), (path, _, attribute) = sources[name], name.rpartition(".")
@@ -90,7 +92,7 @@ class Folder:
                 is_conv1d = not isinstance(owner, nn.Linear)
                 form = mark.format._replace(compute_dtype=settings.bnb_4bit_compute_dtype, transposed=is_conv1d)
                 _put(owner, attribute, replace(mark, format=form))
-            elif name in stacked and read not in [own for _, own in self.stored.values()]:
+            elif name in stacked:
                 # They were saved one by one. With scales in fp32, quantizing their stack gives the same values again.
                 form = marks.format_of(settings, owner.get_parameter(attribute).dtype)._replace(double=False)
                 _put(owner, attribute, Mark(form, meta.shape, read))

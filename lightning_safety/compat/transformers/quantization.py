@@ -81,6 +81,13 @@ def announce(model: Any, settings: Any) -> None:
         part.config._is_quantized = True
 
 
+def retire_quantizer(model: Any) -> None:
+    """Once a model has no ``Linear4bit`` left, transformers must not save it as if it had."""
+    if getattr(model, "hf_quantizer", None) is not None and method_of(model) == FOUR_BITS:
+        del model.hf_quantizer
+        vars(model).pop("_weight_conversions", None)  # with those that read a folder in 4 bits
+
+
 def without_settings(config: dict[str, Any]) -> dict[str, Any]:
     """The contents of a config.json for the same model, dequantized."""
     dropped = ("quantization_config", "_is_quantized", "_pre_quantization_dtype")

@@ -7,6 +7,8 @@ from torch import nn
 
 from lightning_safety.compat import bitsandbytes
 from lightning_safety.compat.bitsandbytes import Format
+from lightning_safety.compat.transformers import quantization
+from lightning_safety.compat.transformers.models import find_models
 from lightning_safety.parallel.four_bit.marks import Mark, quantize, set_mark
 
 
@@ -14,6 +16,8 @@ def adopt(module: nn.Module) -> None:
     """The codes and scales stay as they are, and so do the adapters around the layers."""
     for layer in list(filter(bitsandbytes.is_linear_4bit, module.modules())):
         _adopt(layer)
+    for model in find_models(module):
+        quantization.retire_quantizer(model)
 
 
 def _adopt(layer: Any) -> None:

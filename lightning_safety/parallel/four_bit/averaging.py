@@ -1,4 +1,4 @@
-"""Weight averaging. torch averages integers through fp32 and truncates the result, which would garble packed weights."""
+"""Weight averaging. torch averages integers through fp32 and truncates them, which would garble packed weights."""
 
 from collections.abc import Callable
 from functools import cache, wraps
