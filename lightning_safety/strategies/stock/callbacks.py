@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 from lightning_safety.compat.intercept import intercepted
 from lightning_safety.compat.lightning import stock
 from lightning_safety.compat.lightning.namespaces import matching
+from lightning_safety.parallel.four_bit.averaging import sparing_packed
 from lightning_safety.parallel.runtime.session import Session
 from lightning_safety.parallel.transforms.precision import keep_master_weights
 from lightning_safety.parallel.wrapping import standing_in
@@ -40,6 +41,7 @@ class StockCallbacks:
             self._intercept(averaging, "setup", self._wait_for_shards)
         for averaging in stock.callbacks_of(trainer, "StochasticWeightAveraging"):
             self._intercept(averaging, "load_state_dict", partial(self._restore_averaging, averaging))
+            self._intercept(averaging, "update_parameters", sparing_packed)
         for finetuning in stock.callbacks_of(trainer, "BaseFinetuning"):
             self._intercept(finetuning, "freeze_before_training", self._freeze_for_now)
             base = matching(finetuning, BaseFinetuning)  # on the class, which is where its methods look
