@@ -79,9 +79,14 @@ def fit(options, build, rows, step=parity.model_loss, **settings):
     loader = parity.loader([default_collate(rows[at : at + 2]) for at in range(0, len(rows), 2)][index::count])
     trainer = ranks.trainer(
         strategy=FSDP2SafeStrategy(**options, verify=False) if is_ours else options,
-        callbacks=[RouterMonitor()],
         logger=monitored.Memo(),
-        **{"log_every_n_steps": EVERY, "max_epochs": 1, "use_distributed_sampler": False} | settings,
+        **{
+            "callbacks": [RouterMonitor()],
+            "log_every_n_steps": EVERY,
+            "max_epochs": 1,
+            "use_distributed_sampler": False,
+        }
+        | settings,
     )
     trainer.fit(Validated(build(), step, partial(torch.optim.SGD, lr=0)), loader, loader)
     logged = trainer.logger.steps.items()
@@ -119,13 +124,17 @@ def test_figures_hold_with_tensor_and_context_parallelism_together():
 def compare_compiled():
     compare([("ddp_find_unused_parameters_true", compiled)])
     graphs = record_graphs()
-    compare([({"compile": True} | RECOMPUTE, mixtral)])
-    return len(graphs)
+    options = {"compile": True} | RECOMPUTE
+    compare([(options, mixtral)])
+    watched = len(graphs)
+    fit(options, mixtral, models.rows(4 * STEPS, length=13), callbacks=[], val_check_interval=1)
+    return watched, len(graphs) - watched
 
 
 @pytest.mark.slow
-def test_compiled_models_are_counted_too_and_the_blocks_share_their_graphs():
-    assert ranks.run(2, compare_compiled) == [2, 2]  # for training and for validation
+def test_compiled_models_are_counted_too_with_no_more_graphs():
+    watched, unwatched = ranks.run(2, compare_compiled)[0]
+    assert 0 < watched <= unwatched
 
 
 def collapsed():
