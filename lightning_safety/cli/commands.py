@@ -71,6 +71,10 @@ def _parser() -> ArgumentParser:
     job.add_argument("--optimizer", choices=["adamw", "adamw-fused", "sgd"], default="adamw", help="by default adamw")
     _add_model_and_layout(plan)
     plan.add_argument("--json", action="store_true", help="answer in JSON")
+
+    page = command("report", _report, "Write one HTML page that tells what happened in a run.")
+    page.add_argument("folder", type=Path, metavar="RUN", help="the Trainer's default_root_dir")
+    page.add_argument("-o", "--output", type=Path, metavar="FILE", help="by default RUN/report.html")
     return parser
 
 
@@ -167,6 +171,17 @@ def _plan(arguments: Namespace) -> int:
         advice = choose_layout(arguments.model, job, _layout(arguments), arguments.trust_remote_code)
     print(as_json(advice) if arguments.json else as_text(advice))
     return 0 if advice.prediction.fits else 1
+
+
+def _report(arguments: Namespace) -> int:
+    from lightning_safety.report.page.html import write_page
+
+    try:
+        output, headline = write_page(arguments.folder, arguments.output)
+    except ImportError as error:
+        return _complain(error, status=2)
+    print(printable(f"{headline} The report is {output}"))
+    return 0
 
 
 def _count(most: int, unit: str, text: str) -> int:
