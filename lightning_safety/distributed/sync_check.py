@@ -68,6 +68,7 @@ class Message(NamedTuple):
     # After forward:
     vote: int = 0  # a checksum of how the loss is to be weighted; 0 on a rank that has no loss yet
     unhooked: int = 0  # no parameter has a hook, nor can get one before backward
+    untouched: int = 0  # none of the user's code can change the gradients between the monitors and their clipping
     order: int = 0  # a checksum of the stacks that have run
     due: int = ALL  # the routine checks that this rank needs
 

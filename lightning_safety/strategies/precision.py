@@ -38,13 +38,15 @@ class ShardedPrecision(Precision):
     def __init__(self, chosen: Precision) -> None:
         self.precision = chosen.precision
         self.scaler: torch.amp.GradScaler | None = getattr(chosen, "scaler", None)
-        self.saves_in_foreground = self._skipping = False
+        self.saves_in_foreground = self._skipping = self._is_before_clipping = False
         self._unscaled: set[int] = set()
         self._before_clamping: Tensor | float = 0.0
+        self._measured: GradientNorms | None = None  # by a monitor, if only our own code runs until the clipping
 
     def attach(self, session: Session) -> None:
         """Begin a run."""
         self._session, self.saves_in_foreground = session, False
+        self._is_before_clipping, self._measured = False, None
         self.options = session.options  # for crash records
         self.window = Window(session.mesh)
 
@@ -67,6 +69,7 @@ class ShardedPrecision(Precision):
     @override
     def backward(self, tensor: Tensor, model: LightningModule, optimizer: Any, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
         self._unscaled.clear()
+        self._is_before_clipping, self._measured = False, None  # a monitor may repeat the step
         loss = tensor if self.scaler is None else self.scaler.scale(tensor)
         with self._session.backward(loss, only_one=model.automatic_optimization) as loss:
             model.backward(loss, *args, **kwargs)
@@ -79,8 +82,10 @@ class ShardedPrecision(Precision):
             if isinstance(optimizer, LBFGS) and (factor := self.window.last_factor) is not None:
                 loss = torch.where(factor > 0, loss * factor, 0)  # it searches along the loss that has these gradients
             self.unscale_gradients(optimizer)
+            self._is_before_clipping = self._session.is_untouched
             with remedies.if_shards_fail(remedies.SHARDS):
                 before_optimizer_step(self, model, optimizer)
+            self._is_before_clipping, self._measured = False, None
             return loss
 
         self._skipping = False
@@ -101,7 +106,9 @@ class ShardedPrecision(Precision):
     def gradient_norms(self) -> GradientNorms:
         """Measured afresh each time: a hook can change gradients without leaving a trace."""
         parameters = {name: p for name, p in self._session.named_parameters().items() if p.requires_grad}
-        return gradient_norms(parameters, self._session.mesh.device)
+        norms = gradient_norms(parameters, self._session.mesh.device)
+        self._measured = norms if self._is_before_clipping else None
+        return norms
 
     def unscale_gradients(self, optimizer: Any) -> None:
         """Bring the gradients to their true size, once, in one pass."""
@@ -136,7 +143,8 @@ class ShardedPrecision(Precision):
     @override
     def clip_grad_by_norm(self, optimizer: Optimizer, clip_val: float) -> None:
         self.unscale_gradients(optimizer)
-        scale_gradients(self.main_params(optimizer), (clip_val / (self._norm(optimizer) + 1e-6)).clamp(max=1))
+        norm = self._norm(optimizer, self._measured)
+        scale_gradients(self.main_params(optimizer), (clip_val / (norm + 1e-6)).clamp(max=1))
 
     @override
     def clip_grad_by_value(self, optimizer: Optimizer, clip_val: float) -> None:
@@ -155,9 +163,9 @@ class ShardedPrecision(Precision):
         if self.scaler is not None and state_dict:
             self.scaler.load_state_dict(state_dict)
 
-    def _norm(self, optimizer: Optimizer) -> Tensor:
+    def _norm(self, optimizer: Optimizer, measured: GradientNorms | None = None) -> Tensor:
         """The norm of the gradients that this optimizer owns."""
-        norms, owned = self.gradient_norms(), set(self.main_params(optimizer))
+        norms, owned = measured or self.gradient_norms(), set(self.main_params(optimizer))
         parameters = self._session.named_parameters()
         rows = [row for row, name in enumerate(norms.names) if parameters[name] in owned]
         return norms.total if len(rows) == len(norms.names) else norms.squares[rows].sum().sqrt()

@@ -27,7 +27,7 @@ from lightning_safety.parallel.transforms.precision import RoundedWrites
 from lightning_safety.strategies import remedies
 from lightning_safety.strategies.sync.checks import SyncChecks
 from lightning_safety.strategies.sync.repeated_batches import RepeatedBatches
-from lightning_safety.strategies.sync.user_code import runs_code_before_backward
+from lightning_safety.strategies.sync.user_code import runs_code_before_backward, runs_code_before_clipping
 
 
 class Steps:
@@ -151,8 +151,10 @@ class Steps:
     def _all_vote_for(self, scale: float | None, is_the_steps: bool) -> bool:
         may_add_hooks = runs_code_before_backward(self._trainer)
         send = partial(self._session.finish_forward, may_add_hooks=may_add_hooks, when=self._when)
-        message = Message(Phase.FORWARD, vote=1 + zlib.crc32(repr(scale).encode()))
-        if self._checks is not None and is_the_steps and self._trainer.lightning_module.automatic_optimization:
+        is_automatic = is_the_steps and self._trainer.lightning_module.automatic_optimization
+        untouched = is_automatic and not runs_code_before_clipping(self._trainer)
+        message = Message(Phase.FORWARD, vote=1 + zlib.crc32(repr(scale).encode()), untouched=untouched)
+        if self._checks is not None and is_automatic:
             return not self._checks.after_forward(message, send).differ("vote")
         return not send(message).differ("vote")
 

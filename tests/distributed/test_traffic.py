@@ -63,6 +63,12 @@ def logs_its_loss(self, batch):
     return loss
 
 
+class LooksOnRankZero(parity.Task):
+    def setup(self, stage):
+        if self.trainer.is_global_zero:
+            self.on_before_optimizer_step = lambda optimizer: None
+
+
 class HooksLate(parity.Task):
     """Rank 0 hooks a weight at the last moment, and when it has a gradient already."""
 
@@ -92,6 +98,8 @@ def run_all():
     found["jamba"] = count({}, build=jamba)
     logging = type("Logging", (parity.Task,), {"training_step": logs_its_loss})
     found["accumulating"] = count({}, callbacks=list, task=logging, accumulate_grad_batches=2)
+    found["clipping"] = count({}, gradient_clip_val=0.1)
+    found["looking"] = count({}, task=LooksOnRankZero, gradient_clip_val=0.1)
     found["late hook"] = parity.assert_parity({"verify": False}, task=HooksLate, accumulate_grad_batches=2).seen
     return found | {"trade": trade_unlike_tensors()}
 
@@ -104,6 +112,10 @@ def found():
 @pytest.mark.parametrize("case", ["dp", "jamba"])
 def test_a_step_with_all_callbacks_takes_one_host_message_and_two_all_reduces(found, case):
     assert [found[case][kind] for kind in ("host messages", "all-reduces", "broadcasts")] == [1, 2, 0]
+
+
+def test_clipping_takes_the_monitors_norm_unless_a_hook_on_any_rank_could_change_it(found):
+    assert (found["clipping"]["all-reduces"], found["looking"]["all-reduces"]) == (2, 3)
 
 
 def test_a_micro_batch_that_logs_a_synced_value_takes_one_host_message(found):

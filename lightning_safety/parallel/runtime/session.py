@@ -90,6 +90,7 @@ class Session:
         self.named_parameters = NamedParameters(root.module)
         self.parameters: list[nn.Parameter] = []  # as the optimizer has them
         self._is_unhooked = False  # as the last ``finish_forward`` found the parameters of all ranks
+        self.is_untouched = False  # likewise; see ``Message``
         self.padding_reads = runtime.padding_reads
         self._in_step = False
         self._reached: list[nn.Module] | None = None  # by the side backward that is under way
@@ -173,7 +174,7 @@ class Session:
         is_unhooked = not (may_add_hooks or any(map(is_hooked, self.parameters)))
         # Also without lockstep: it finds a strayed rank.
         replies = self._lockstep.finish(message._replace(unhooked=is_unhooked), when)
-        self._is_unhooked = bool(replies.lowest.unhooked)
+        self._is_unhooked, self.is_untouched = bool(replies.lowest.unhooked), bool(replies.lowest.untouched)
         return replies
 
     def join_forward(self) -> None:

@@ -15,6 +15,12 @@ def runs_code_before_backward(trainer: Trainer) -> bool:
     return any(map(_is_the_users, [*methods, trainer.strategy.backward, trainer.strategy.pre_backward]))
 
 
+def runs_code_before_clipping(trainer: Trainer) -> bool:
+    """Whether any of the user's code comes between the first ``on_before_optimizer_step`` and the clipping."""
+    module, methods = trainer.lightning_module, [owner.on_before_optimizer_step for owner in _owners(trainer)]
+    return any(map(_is_the_users, [*methods, module.configure_gradient_clipping, module.clip_gradients]))
+
+
 def may_set_should_stop(trainer: Trainer) -> bool:
     """Whether any of the user's methods names it. Lightning's own callbacks set it on all ranks at once."""
     holders = [holder for owner in _owners(trainer) for holder in (owner, *type(owner).__mro__)]
