@@ -1,4 +1,4 @@
-"""Finding out whether every rank makes a call that scripts often make on rank 0 alone, before any collective begins.
+"""Finding out whether every rank makes a call, such as one that scripts make on rank 0 alone, before any collective.
 
 A collective cannot find that out: it waits for a rank that sits in a barrier of another group, and cannot be taken
 back. A short timeout would fail ranks that are merely late. So the callers meet in the job's store, and look for proof

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from lightning import Callback
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_safety import PreemptionCheckpoint
 from lightning_safety.distributed import steady_state
@@ -189,6 +189,31 @@ def a_step_that_one_rank_leaves_out():
         fit(lines.module(optimizer_step=optimizer_step))
 
 
+def sync_checks_of(module, loader=None):
+    trainer = lines.trainer(callbacks=[messages := Messages()])
+    trainer.fit(module, own_rows(LATE + 3) if loader is None else loader)
+    return messages.counts[LATE], trainer.global_step
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return iter(lines.rows(LATE + 3 + rank()))
+
+
+def habits_that_cost_a_message():
+    def gathering(self, batch):
+        dist.all_reduce(torch.zeros((), device=self.device))
+        return self.loss(batch)
+
+    with_unused_weight = lines.module()
+    with_unused_weight.unused = torch.nn.Linear(2, 2)
+    stopping = lines.module(on_train_batch_end=lambda self, *_: self.trainer.should_stop)
+    hooking = lines.module(on_before_backward=lambda *_: None)
+    for module in (with_unused_weight, stopping, hooking, lines.module(training_step=gathering)):
+        assert sync_checks_of(module) == (2, LATE + 3)
+    assert sync_checks_of(lines.module(), DataLoader(Stream())) == (2, LATE + 3)
+
+
 def run_all(*cases):
     for case in cases:
         case()
@@ -225,6 +250,11 @@ def test_news_of_some_ranks_waits_among_more_than_two():
 @pytest.mark.slow
 def test_what_one_rank_does_alone_is_named_on_all():
     ranks.run(2, run_all, settings_that_change, none_for_a_batch, calls_outside_a_step, a_step_that_one_rank_leaves_out)
+
+
+@pytest.mark.slow
+def test_a_habit_that_needs_one_check_gets_that_one_alone():
+    ranks.run(2, habits_that_cost_a_message)
 
 
 def read_alone_before_a_barrier():

@@ -155,7 +155,7 @@ class Monitor(Callback):
         for monitor in monitors:
             monitor._measure(step)
         if not (step.is_logged or step.is_final or any(monitor._is_due(step) for monitor in monitors)):
-            control = step_control(step.trainer)
+            control = step_control(step.trainer) if self._hosts.size > 1 else None
             step.is_shared = not control.is_quiet() if control else self._hosts.any([_any_news(step.trainer)])[0]
         own = [monitor._report(step) for monitor in monitors]
         values = [value for report in own for value in report.values()]

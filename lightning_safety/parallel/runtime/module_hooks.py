@@ -41,7 +41,7 @@ class SplitViews:
         if not self._is_due or loss.numel() != 1:
             return
         self._is_due, size = False, self._mesh.topology.model_parallel_size
-        losses = torch.tensor(self._mesh.hosts.exchange([float(loss.detach())])).view(-1, size)
+        losses = torch.from_numpy(self._mesh.hosts.table([float(loss.detach())])).view(-1, size)
         for low, high in zip(losses.amin(1).tolist(), losses.amax(1).tolist(), strict=True):
             if high - low > self._tolerance * max(1, abs(high)):
                 cause = self._hook or "a hook or an attribute inside a block, or from a random generator of your own"

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from copy import deepcopy
+from copy import copy
 from numbers import Real
 from typing import Any
 
@@ -31,7 +31,7 @@ class Agreed:
     def propose(self, optimizer: Optimizer) -> int:
         """A checksum of the hyperparameters as they are after forward."""
         self._proposed = hyperparameters(optimizer)
-        self._values = {(group, name): deepcopy(optimizer.param_groups[group][name]) for group, name in self._proposed}
+        self._values = {(group, name): _snapshot(optimizer.param_groups[group][name]) for group, name in self._proposed}
         return checksum(ascii(self._proposed))
 
     def before_step(self, number: int, optimizer: Optimizer) -> tuple[int, bool]:
@@ -83,6 +83,10 @@ def _require_equal(everyone: Sequence[tuple[int, Hyperparameters]], when: str) -
                     "of every weight, so the step was not taken. Set it from values that all ranks share, such as "
                     "trainer.global_step or a metric that is logged with sync_dist=True."
                 )
+
+
+def _snapshot(value: Any) -> Any:
+    return value.detach().clone() if isinstance(value, Tensor) else copy(value)
 
 
 def _numbers(value: Any) -> Iterator[float]:
