@@ -97,7 +97,8 @@ def answer(module: FineTuner, tokenizer, row: dict, is_chat: bool) -> str:
 
 
 def export(checkpoint: Path, tokenizer, out: Path, merge: bool) -> None:
-    if not any(out.glob("*config.json")):  # an earlier run may have ended at this step
+    # An earlier run may have ended at this step. The config is the last file that an export writes.
+    if not any((out / name).exists() for name in ("config.json", "adapter_config.json")):
         command = [sys.executable, "-m", "lightning_safety", "export", checkpoint, out, *["--merge"] * merge]
         if status := subprocess.call(command):
             sys.exit(status)

@@ -1,15 +1,22 @@
 """Reading a checkpoint's tensors, with those that it has left out."""
 
-from collections.abc import Callable, Mapping
-from functools import cache, partial
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 
 import torch
 from torch import Tensor, nn
 
-from lightning_safety.checkpoint.base.fingerprint import MISSING, NO_SHARE, Region, Share, fingerprints, share_of
+from lightning_safety.checkpoint.base import four_bit
+from lightning_safety.checkpoint.base.fingerprint import (
+    MISSING,
+    NO_SHARE,
+    Share,
+    fingerprints,
+    share_of,
+    share_of_whole,
+)
 from lightning_safety.checkpoint.base.record import Excluded, from_json
 from lightning_safety.checkpoint.base.source import Source, SourceFiles, sourced_models
-from lightning_safety.checkpoint.load import some
 from lightning_safety.checkpoint.storage.manifest import BASE, Manifest
 from lightning_safety.checkpoint.storage.paths import AnyPath
 from lightning_safety.checkpoint.storage.shards import Shards
@@ -18,7 +25,8 @@ from lightning_safety.compat.torch.sharding.dtensor import local
 from lightning_safety.distributed.host_group import HostGroup
 
 Read = Callable[[], Tensor]
-Find = Callable[[Excluded, Region], Read | None]
+Find = Callable[[str, Tensor], Share]
+_AT_ONCE = 64  # tensors, so that another base is refused long before all of it is read
 
 
 class ShardsWithBase(Shards):
@@ -34,7 +42,7 @@ class ShardsWithBase(Shards):
         self._excluded = from_json((path / manifest.data / BASE).read_bytes()) if BASE in manifest.files else {}
         self._weights, self._origins = {}, dict[str, tuple[Source, str]]()
         if module is not None and self._excluded:
-            self._weights = module.state_dict()
+            self._weights = module.state_dict() | four_bit.packed_state(module)
             for source, _, names in sourced_models(module):
                 self._origins |= {weight: (source, name) for weight, name in names.items()}
         self._open = cache(_open)
@@ -49,22 +57,23 @@ class ShardsWithBase(Shards):
 
     def find_base(self, targets: Mapping[str, Tensor], hosts: HostGroup | None = None) -> None:
         """Raise unless there are values with the right fingerprint for each target. This changes none of them."""
-        left = {key: entry for key, entry in self._excluded.items() if hosts is not None or key in targets}
 
-        def share(find: Find, key: str) -> Share:
-            if key not in targets:
-                return NO_SHARE
-            region = local_region(targets[key])
-            if (read := find(left[key], region)) is None:
-                return MISSING
-            self._reads[key] = lambda: self._excluded[key].cast(read())
-            return share_of(self._reads[key](), region) if local(targets[key]).numel() else NO_SHARE
+        def unmatched(keys: Sequence[str], find: Find, expected: Callable[[Excluded], tuple[str, int]]) -> list[str]:
+            sizes = {key: expected(self._excluded[key])[1] for key in keys}
+            found = fingerprints(sizes, lambda key: find(key, targets[key]) if key in targets else NO_SHARE, hosts)
+            return [key for key in keys if found[key] not in (None, expected(self._excluded[key])[0])]
 
-        for find in (self._in_module, self._in_files):
-            found = fingerprints({key: entry.shape.numel() for key, entry in left.items()}, partial(share, find), hosts)
-            left = {key: entry for key, entry in left.items() if found[key] not in (None, entry.fingerprint)}
-        if left:
-            raise ValueError(self._explain(list(left.values())))
+        def as_saved(entry: Excluded) -> tuple[str, int]:
+            return entry.fingerprint, entry.shape.numel()
+
+        def as_in_files(entry: Excluded) -> tuple[str, int]:
+            return as_saved(entry) if entry.format is None else (entry.unquantized, 1)
+
+        wanted = [key for key in self._excluded if hosts is not None or key in targets]
+        left = unmatched(wanted, self._in_module, as_saved)
+        for start in range(0, len(left), _AT_ONCE):
+            if wrong := unmatched(left[start : start + _AT_ONCE], self._in_files, as_in_files):
+                raise ValueError(self._explain(self._excluded[wrong[0]]))
 
     def read_into(self, tensors: Mapping[str, Tensor]) -> None:
         self.find_base({key: tensor for key, tensor in tensors.items() if key not in self._reads})
@@ -73,31 +82,48 @@ class ShardsWithBase(Shards):
                 local(tensor).detach().copy_(self._reads.pop(key)())
         super().read_into({key: tensor for key, tensor in tensors.items() if key not in self._excluded})
 
-    def _in_module(self, entry: Excluded, region: Region) -> Read | None:
+    def _in_module(self, key: str, target: Tensor) -> Share:
+        entry, region = self._excluded[key], local_region(target)
         weight = self._weights.get(entry.weight)
-        fits = isinstance(weight, Tensor) and not weight.is_meta and weight.shape == entry.shape
-        return partial(local, weight) if fits and local_region(weight) == region else None
+        if (
+            not isinstance(weight, Tensor)
+            or weight.is_meta
+            or (weight.shape, local_region(weight)) != (entry.shape, region)
+        ):
+            return MISSING
+        self._reads[key] = lambda: entry.cast(local(weight))
+        return share_of(self._reads[key](), region)
 
-    def _in_files(self, entry: Excluded, region: Region) -> Read | None:
+    def _in_files(self, key: str, target: Tensor) -> Share:
+        entry, region = self._excluded[key], local_region(target)
         files, name = self._files_of(entry)
-        is_there = isinstance(files, SourceFiles) and files.has(name, entry.shape)
-        return partial(files.read, name, region) if is_there else None
+        if isinstance(files, str) or not entry.is_in(files, name):
+            return MISSING
+        if (form := entry.format) is None:
+            self._reads[key] = lambda: entry.cast(files.read(name, region))
+            return share_of(self._reads[key](), region)
+        # This device may round otherwise than the run's did, so the weight is known by what it is quantized from.
+        packed = name + entry.name.removeprefix(entry.stored_name)
+        self._reads[key] = lambda: files.read_packed(packed, form, four_bit.device_of(target))[region]
+        return share_of_whole(files.read(name))
 
     def _files_of(self, entry: Excluded) -> tuple[SourceFiles | str, str]:
-        if origin := self._origins.get(entry.weight):
+        """With the name that the weight has there."""
+        weight = entry.weight if entry.format is None else four_bit.weight_name(entry.weight)
+        if origin := self._origins.get(entry.weight) or self._origins.get(weight):
             source, name = origin
             if isinstance(files := self._open(source, may_fetch=False), SourceFiles):
-                return files, name
-        return self._open(entry.source, may_fetch=True), entry.name
+                return files, name.removesuffix(entry.weight.removeprefix(weight))
+        return self._open(entry.source, may_fetch=True), entry.stored_name
 
-    def _explain(self, entries: list[Excluded]) -> str:
-        source, (files, _) = entries[0].source, self._files_of(entries[0])
+    def _explain(self, entry: Excluded) -> str:
+        source, (files, _) = entry.source, self._files_of(entry)
         start = f"The checkpoint {self._path} leaves out the frozen weights of its base, {source}"
         if isinstance(files, str):
             return f"{start}, and these cannot be read: {files}. Put the base back there, or a link to it."
         here = "what is there now" if files.source.name == source.name else str(files.source)
         return (
-            f"{start}, and {here} is another base: it differs in {some(entry.name for entry in entries)}. Use the "
+            f"{start}, and {here} is another base: it differs in {entry.stored_name}. Use the "
             "base that the checkpoint was trained on. To put an adapter on another one, export the checkpoint and load "
             "the adapter with PEFT."
         )

@@ -5,14 +5,24 @@ says. A tensor is left out only if it has, at this save, the fingerprint of what
 """
 
 import logging
+import zlib
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
-from lightning_safety.checkpoint.base.fingerprint import MISSING, NO_SHARE, Share, fingerprints, share_of
+from lightning_safety.checkpoint.base import four_bit
+from lightning_safety.checkpoint.base.fingerprint import (
+    MISSING,
+    NO_SHARE,
+    Share,
+    fingerprints,
+    share_of,
+    share_of_whole,
+)
 from lightning_safety.checkpoint.base.record import Excluded, to_json
 from lightning_safety.checkpoint.base.source import Source, SourceFiles, sourced_models
 from lightning_safety.checkpoint.contents import Contents
@@ -29,7 +39,7 @@ class FrozenBase:
 
     def __init__(self) -> None:
         self._files: dict[Source, SourceFiles] = {}
-        self._shares: dict[tuple[Excluded, str], Share] = {}
+        self._shares: dict[tuple[Excluded | Source, str], Share] = {}
 
     def prepare(self, module: nn.Module, hosts: HostGroup) -> list[str]:
         """Read the sources now, so that no save has to, not even a hurried one. Returns a line for each of them."""
@@ -56,12 +66,20 @@ class FrozenBase:
             return share_of(local(tensors[key]), local_region(tensors[key])) if key in tensors else NO_SHARE
 
         def stored(key: str) -> Share:
-            return self._share(left[key], tensors[key]) if key in tensors else NO_SHARE
+            with _or_stored_whole(key):
+                if left[key].format is not None:
+                    return self._packed_shares(left[key], tensors.get(key), hosts)[0]
+                return self._share(left[key], tensors[key]) if key in tensors else NO_SHARE
+            return MISSING
+
+        def unquantized(key: str) -> Share:
+            return self._packed_shares(found[key], tensors.get(key), hosts)[1]
 
         if hosts.rank:
             for source in {entry.source for entry in left.values()}:
                 self._open(source)
-        now, found = fingerprints({key: entry.shape.numel() for key, entry in left.items()}, live, hosts), {}
+        now = fingerprints({key: entry.shape.numel() for key, entry in left.items()}, live, hosts)
+        found: dict[str, Excluded] = {}
         # A weight that is kept in fp32 may have been loaded in half precision.
         for rounding in ((), (torch.bfloat16,), (torch.float16,)):
             left = {
@@ -70,12 +88,12 @@ class FrozenBase:
                 if key not in found and (not rounding or entry.dtypes[-1] == torch.float32)
             }
             then = fingerprints({key: entry.shape.numel() for key, entry in left.items()}, stored, hosts)
-            found |= {
-                key: replace(entry, fingerprint=fingerprint)
-                for key, entry in left.items()
-                if (fingerprint := now[key]) and fingerprint == then[key]
-            }
-        return found
+            found |= {key: entry for key, entry in left.items() if now[key] and now[key] == then[key]}
+        before = fingerprints({key: 1 for key, entry in found.items() if entry.format}, unquantized, hosts)
+        return {
+            key: replace(entry, fingerprint=now[key] or "", unquantized=before.get(key) or "")
+            for key, entry in found.items()
+        }
 
     def _candidates(self, module: nn.Module, tensors: Mapping[str, Tensor]) -> dict[str, Excluded]:
         """Under a weight's name, wherever in the checkpoint: an average of the weights holds the base once more."""
@@ -83,12 +101,13 @@ class FrozenBase:
         for source, model, names in sourced_models(module):
             if _is_a_base(model) and (files := self._open(source)):
                 frozen |= {w: (files, name) for w, name in names.items() if not module.get_parameter(w).requires_grad}
-        candidates = {}
+        candidates, formats = {}, four_bit.formats(module)
         for key, tensor in tensors.items():
             if (weight := key.rpartition("/")[2]) in frozen:
                 files, name = frozen[weight]
-                if files.has(name, tensor.shape):
-                    candidates[key] = Excluded(files.source, name, weight, tensor.shape, (tensor.dtype,))
+                entry = Excluded(files.source, name, weight, tensor.shape, (tensor.dtype,), formats.get(weight))
+                if entry.is_in(files, entry.stored_name):
+                    candidates[key] = entry
         return candidates
 
     def _open(self, source: Source) -> SourceFiles | None:
@@ -96,21 +115,41 @@ class FrozenBase:
             self._files.clear()
             self._shares.clear()
         if source not in self._files:
-            try:
+            with _or_stored_whole(source):
                 files = SourceFiles(source)
-            except Exception as error:  # whatever keeps the source from being read, the weights can still be stored
-                log.debug(f"The weights from {source} are stored whole: {error!r}")
-                return None
-            self._files[source] = self._files[files.source] = files
-        return self._files[source]
+                self._files[source] = self._files[files.source] = files
+        return self._files.get(source)
 
     def _share(self, entry: Excluded, like: Tensor) -> Share:
         region, files = local_region(like), self._files.get(entry.source)
-        if files is None or not files.has(entry.name, entry.shape):
+        if files is None or not entry.is_in(files, entry.name):
             return MISSING
         if (key := (entry, str(region))) not in self._shares:
             self._shares[key] = share_of(entry.cast(files.read(entry.name, region).to(local(like).device)), region)
         return self._shares[key]
+
+    def _packed_shares(self, entry: Excluded, like: Tensor | None, hosts: HostGroup) -> tuple[Share, Share]:
+        """After and before it is quantized. That needs the whole weight, so each rank takes some of the weights."""
+        name, files = entry.stored_name, self._files.get(entry.source)
+        if zlib.crc32(name.encode()) % hosts.size != hosts.rank:
+            return NO_SHARE, NO_SHARE
+        if files is None or like is None or entry.format is None or not entry.is_in(files, name):
+            return MISSING, MISSING
+        if (entry, "") not in self._shares:
+            packed = files.read_packed(entry.name, entry.format, four_bit.device_of(like))
+            self._shares[entry, ""] = share_of(packed) if packed.shape == entry.shape else MISSING
+        if (entry.source, name) not in self._shares:
+            self._shares[entry.source, name] = share_of_whole(files.read(name).to(four_bit.device_of(like)))
+        return self._shares[entry, ""], self._shares[entry.source, name]
+
+
+@contextmanager
+def _or_stored_whole(what: object) -> Iterator[None]:
+    """Whatever keeps a source from being read must not keep a checkpoint from being saved."""
+    try:
+        yield
+    except Exception as error:
+        log.debug(f"{what} is stored whole: {error!r}")
 
 
 def _is_a_base(model: nn.Module) -> bool:

@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_safety.compat.torch.regions import Region
 from lightning_safety.distributed.host_group import HostGroup
 
 K = TypeVar("K")
-Region = tuple[slice, ...]
 Share = tuple[int, int, int]  # the upper and lower half of a shard's sum, so that adding them is exact, and its size
 NO_SHARE: Share = (0, 0, 0)
 MISSING: Share = (0, 0, -(2**44))  # of a rank that lacks its part: it outweighs the others' sizes
@@ -22,13 +22,18 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _CPU_CHUNK, _DEVICE_CHUNK = 2**17, 2**23  # elements at a time: what fits a processor's cache, and keeps a GPU busy
 
 
-def share_of(values: Tensor, region: Region) -> Share:
+def share_of(values: Tensor, region: Region = ()) -> Share:
     """What the ``values``, which lie in that region of a tensor, add to its fingerprint."""
     if not values.numel():
         return NO_SHARE
     bits = torch.atleast_1d(values.detach()).view(_INTEGERS[values.itemsize])
-    total = int(_weighted_sum(bits, [part.start or 0 for part in region] or [0])) % 2**64
+    total = int(_weighted_sum(bits, [part.start or 0 for part in region] + [0] * bits.ndim)) % 2**64
     return *divmod(total, 2**32), values.numel()
+
+
+def share_of_whole(values: Tensor) -> Share:
+    """Of a tensor whose size the other ranks do not know. It counts as one element."""
+    return *share_of(values)[:2], 1
 
 
 def fingerprints(

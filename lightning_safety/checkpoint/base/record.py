@@ -6,19 +6,35 @@ from dataclasses import dataclass
 
 import torch
 
-from lightning_safety.checkpoint.base.source import Source
+from lightning_safety.checkpoint.base.four_bit import weight_name
+from lightning_safety.checkpoint.base.source import Source, SourceFiles
+from lightning_safety.compat.bitsandbytes import Format
 
 
 @dataclass(frozen=True)
 class Excluded:
-    """A tensor that equals the source's ``name``, once that is ``cast``. The module calls it ``weight``."""
+    """A tensor that equals the source's ``name``, once that is ``cast``. The module calls it ``weight``.
+
+    The codes and scales of a 4-bit weight also have their ``format``, and the fingerprint of what was quantized.
+    """
 
     source: Source
     name: str
     weight: str
     shape: torch.Size
     dtypes: tuple[torch.dtype, ...]
+    format: Format | None = None
     fingerprint: str = ""
+    unquantized: str = ""
+
+    @property
+    def stored_name(self) -> str:
+        return self.name if self.format is None else weight_name(self.name)
+
+    def is_in(self, files: SourceFiles, stored_name: str) -> bool:
+        """Whether they have a weight that could be the right one."""
+        shape = files.shape_of(stored_name)
+        return shape == self.shape if self.format is None else shape is not None
 
     def cast(self, values: torch.Tensor) -> torch.Tensor:
         for dtype in self.dtypes:
@@ -28,12 +44,9 @@ class Excluded:
 
 def to_json(excluded: Mapping[str, Excluded]) -> bytes:
     sources = list(dict.fromkeys(entry.source for entry in excluded.values()))
-    tensors = {
-        key: vars(entry)
-        | {"source": sources.index(entry.source), "dtypes": [str(d).removeprefix("torch.") for d in entry.dtypes]}
-        for key, entry in excluded.items()
-    }
-    return json.dumps({"sources": list(map(vars, sources)), "tensors": tensors}).encode()
+    tensors = {key: vars(entry) | {"source": sources.index(entry.source)} for key, entry in excluded.items()}
+    record = {"sources": list(map(vars, sources)), "tensors": tensors}
+    return json.dumps(record, default=lambda dtype: str(dtype).removeprefix("torch.")).encode()
 
 
 def from_json(content: bytes) -> dict[str, Excluded]:
@@ -43,5 +56,8 @@ def from_json(content: bytes) -> dict[str, Excluded]:
     for key, entry in record["tensors"].items():
         dtypes = tuple(getattr(torch, name) for name in entry["dtypes"])
         parsed = {"source": sources[entry["source"]], "shape": torch.Size(entry["shape"]), "dtypes": dtypes}
+        if entry["format"]:
+            form = Format(*entry["format"])
+            parsed["format"] = form._replace(dtype=getattr(torch, str(form.dtype)))
         excluded[key] = Excluded(**entry | parsed)
     return excluded

@@ -10,13 +10,18 @@ from typing import Any
 import torch
 from torch import nn
 
-from lightning_safety.checkpoint.base.fingerprint import Region
+from lightning_safety.checkpoint.base import four_bit
 from lightning_safety.checkpoint.hf.meta import on_meta
 from lightning_safety.checkpoint.hf.models import config_files, loaded_from
 from lightning_safety.checkpoint.hf.pretrained import WEIGHTS_FILE, _contents
+from lightning_safety.checkpoint.hf.quantized import Folder
 from lightning_safety.checkpoint.hf.tokenizer import model_folder
+from lightning_safety.compat.bitsandbytes import Format
+from lightning_safety.compat.torch.regions import Region
 from lightning_safety.compat.transformers import weights as hf
 from lightning_safety.compat.transformers.models import named_models
+from lightning_safety.parallel.four_bit.loading import pack_whole
+from lightning_safety.parallel.four_bit.packed import entries
 
 
 @dataclass(frozen=True)
@@ -41,8 +46,10 @@ class SourceFiles:
         self._files = _weight_files(folder)
         self._stamps = self._stamp()
         stored = {key: entry for file in self._files for key, entry in _contents(str(file)).items()}
-        model = on_meta(source.config)
-        self._weights = stored if model is None else hf.sources_by_name(model, stored, None)
+        self._folder, model = Folder(stored), on_meta(source.config)
+        self._weights = self._folder.stored if model is None else hf.sources_by_name(model, self._folder.stored, None)
+        self._packed: dict[str, torch.Tensor] = {}  # of the latest weight
+        self._packed_as: tuple[Format, torch.device] | None = None
 
     def are_unchanged(self) -> bool:
         try:
@@ -50,11 +57,22 @@ class SourceFiles:
         except OSError:
             return False
 
-    def has(self, name: str, shape: torch.Size) -> bool:
-        return name in self._weights and self._weights[name][0].shape == shape
+    def shape_of(self, name: str) -> torch.Size | None:
+        return self._weights[name][0].shape if name in self._weights else None
 
-    def read(self, name: str, region: Region) -> torch.Tensor:
-        return self._weights[name][1]()[region]
+    def read(self, name: str, region: Region = ()) -> torch.Tensor:
+        return self._weights[name][1](region)
+
+    def read_packed(self, entry: str, form: Format, device: torch.device) -> torch.Tensor:
+        """All the codes or all the scales of a weight, as the files have them or else quantized on ``device``."""
+        if entry not in self._packed or self._packed_as != (form, device):
+            _, read = self._weights[name := four_bit.weight_name(entry)]
+            if (mark := self._folder.mark_of(read)) is None:
+                values = read() if self._folder.is_in_4_bits else read().to(form.dtype)
+                mark = four_bit.quantized(values.t() if form.transposed else values, form, device)
+            self._packed = dict(zip(entries(name)[:2], pack_whole(mark), strict=False))
+            self._packed_as = form, device
+        return self._packed.pop(entry)
 
     def _stamp(self) -> list[tuple[int, int]]:
         return [(status.st_size, status.st_mtime_ns) for status in map(Path.stat, self._files)]
@@ -64,10 +82,8 @@ def sourced_models(module: nn.Module) -> Iterator[tuple[Source, Any, dict[str, s
     """Each model that says where it came from, with what its source calls each parameter of the module."""
     for path, model in named_models(module):
         if origin := loaded_from(model):
-            names = {
-                f"{path}.{name}".lstrip("."): hf.without_adapters(name)
-                for name, _ in model.named_parameters(remove_duplicate=False)
-            }
+            own = (name for name, _ in model.named_parameters(remove_duplicate=False))
+            names = {f"{path}.{name}".lstrip("."): hf.without_adapters(name) for name in own}
             yield Source(**origin, config=config_files(model)["config.json"]), model, names
 
 

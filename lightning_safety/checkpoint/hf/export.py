@@ -18,6 +18,7 @@ from lightning_safety.checkpoint.contents import WEIGHTS
 from lightning_safety.checkpoint.hf.merged import MergedWeights
 from lightning_safety.checkpoint.hf.meta import on_meta, without_code
 from lightning_safety.checkpoint.hf.models import MODELS, with_dtype
+from lightning_safety.checkpoint.hf.quantized import dequantized
 from lightning_safety.checkpoint.hf.tokenizer import tokenizer_files
 from lightning_safety.checkpoint.hf.weight_files import Weights, write_json, write_weights
 from lightning_safety.checkpoint.load import some
@@ -95,6 +96,7 @@ def _merging(checkpoint: AnyPath, adapter: dict[str, Any]) -> dict[str, Any]:
 def _export_model(model: Mapping[str, Any], shards: Shards, out: AnyPath, dtype: str | None) -> None:
     keys, files = {name: f"{WEIGHTS}/{source}" for name, source in model["tensors"].items()}, dict(model["files"])
     weights = Weights({name: shards.meta_tensor(key) for name, key in keys.items()}, lambda n: shards.read(keys[n]))
+    weights = dequantized(weights)
     plain = None if model["kind"] == "adapter" else on_meta(files[CONFIG])
     if model["kind"] == "merged":
         if plain is None:

@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
+from lightning_safety.checkpoint.base import four_bit
 from lightning_safety.checkpoint.base.completion import ShardsWithBase
-from lightning_safety.checkpoint.contents import TENSOR, Location, is_stand_in, rank_file, replace_leaves
+from lightning_safety.checkpoint.contents import TENSOR, WEIGHTS, Location, is_stand_in, rank_file, replace_leaves
 from lightning_safety.checkpoint.interop.withheld import load_withholding, require_plain_data
 from lightning_safety.checkpoint.load import read_entries
 from lightning_safety.checkpoint.storage.manifest import DATA_PATTERN, MANIFEST, Manifest
@@ -55,7 +56,10 @@ def read_whole(
             tensors[key] = shards.read(key).to(device)
         return tensors[key]
 
-    return replace_leaves(entries, read)
+    checkpoint = replace_leaves(entries, read)
+    if module is not None and WEIGHTS in checkpoint:
+        checkpoint[WEIGHTS] = four_bit.as_in_module(checkpoint[WEIGHTS], module)
+    return checkpoint
 
 
 def read_hyperparameters(path: AnyPath, entry: str, type_entry: str, given: Collection[str]) -> dict[str, Any]:
