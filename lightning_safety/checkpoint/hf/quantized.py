@@ -72,6 +72,9 @@ class Folder:
     def is_in_4_bits(self) -> bool:
         return bool(self._marks)
 
+    def mark_of(self, read: Read) -> Mark | None:
+        return self._marks.get(read)
+
     def oriented(self, model: nn.Module, sources: Mapping[str, Source]) -> dict[str, Source]:
         """The sources, with those of GPT-2's layers as the architecture has them."""
         found = dict(sources)
