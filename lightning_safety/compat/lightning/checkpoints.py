@@ -28,7 +28,9 @@ BOOKKEEPING = (
     "kth_best_model_path",
     "kth_value",
     "last_model_path",
+    "_last_checkpoint_saved",
 )
+SAVES, REMOVAL = ("_save_topk_checkpoint", "_save_last_checkpoint"), "_remove_checkpoint"
 
 
 class CheckpointStore(Protocol):
@@ -142,7 +144,7 @@ def forget_failed_saves(applies: Callable[[Trainer, Exception], bool]) -> None:
 
     def guard(save: Callable[..., None]) -> Callable[..., None]:
         def guarded(callback: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
-            before = {name: copy(getattr(callback, name, None)) for name in BOOKKEEPING}
+            before = bookkeeping(callback)
             try:
                 save(callback, trainer, *args, **kwargs)
             except Exception as error:
@@ -153,10 +155,15 @@ def forget_failed_saves(applies: Callable[[Trainer, Exception], bool]) -> None:
         return guarded
 
     def guard_saves(stock: type) -> None:
-        for name in ("_save_topk_checkpoint", "_save_last_checkpoint"):
+        for name in SAVES:
             setattr(stock, name, guard(getattr(stock, name)))
 
     in_both(ModelCheckpoint, guard_saves)
+
+
+def bookkeeping(callback: ModelCheckpoint) -> dict[str, Any]:
+    """A copy of the attributes in which it notes its checkpoints."""
+    return {name: copy(getattr(callback, name, None)) for name in BOOKKEEPING}
 
 
 def model_checkpoints(trainer: Trainer) -> list[ModelCheckpoint]:
