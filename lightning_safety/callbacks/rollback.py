@@ -187,8 +187,8 @@ class Rollback(Monitor):
             message = (
                 f"Stopped at step {step.number}: the run diverged with no rollback left "
                 f"(max_rollbacks={self.max_rollbacks}){self._history()}. This time {what} The weights are back to "
-                f"those from before step {snapshot.step}. Lower the learning rate, clip the gradients, or look at those "
-                "batches."
+                f"those from before step {snapshot.step}. Lower the learning rate, clip the gradients, or look at "
+                "those batches."
             )
             step.stop = Stop("diverged", culprit.ranks, message)
         else:

@@ -1,5 +1,6 @@
 import math
 import pickle
+import traceback
 import warnings
 from functools import partial
 
@@ -190,7 +191,7 @@ def test_after_max_rollbacks_the_run_stops_with_its_history_and_good_weights(tmp
     callbacks = [Plant(spoil, (23, 34, 45)), *safety_callbacks(Rollback(every_n_steps=10, max_rollbacks=2))]
     with pytest.raises(RunStopped, match=r"max_rollbacks=2.*from step 23 to 20.*from step 34 to .*in step 45") as stop:
         fit(Learner(DATA), callbacks, default_root_dir=tmp_path)
-    (tmp_path / "log.txt").write_text(f"RunStopped: {stop.value}")
+    (tmp_path / "log.txt").write_text("".join(traceback.format_exception(stop.value)))
     assert [diagnose([place], print)[0].cause for place in (tmp_path, tmp_path / "log.txt")] == ["diverged"] * 2
     assert held_out_loss(torch.load(tmp_path / "checkpoints/last.ckpt")["state_dict"]) < 1
 

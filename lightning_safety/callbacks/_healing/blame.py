@@ -53,7 +53,7 @@ class Blame:
 def blame(
     trainer: Trainer, hosts: HostGroup, kind: str, steps: Sequence[StepBatches], ranks: Sequence[int] = ()
 ) -> Blame:
-    """All ranks call this. Unless the ``ranks`` are known, their losses decide. The files are named by the last step."""
+    """All ranks call this. Unless the ``ranks`` are known, their losses decide. The last step names the files."""
     batches = [(step.number, batch) for step in steps for batch in step.batches]
     if not ranks:
         ranks = next(filter(None, (_standing_out(hosts, step) for step in steps)), [])

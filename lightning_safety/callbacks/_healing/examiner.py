@@ -144,10 +144,15 @@ class Examiner:
     def _is_relapse(self) -> bool:
         return self._began - self._went_back_at <= LATER
 
+    def _is_trusted(self, snapshot: Snapshot) -> bool:
+        """Not if the trouble came straight back after it was used: its optimizer state may hold the cause."""
+        has_failed = self._is_relapse and snapshot.step <= self._went_back_at
+        return snapshot.step <= self._began - LEAD and not has_failed
+
     def _compare(self) -> tuple[Verdict, float, Finding]:
         watch, snapshots = self.watch, self.history.snapshots
         margin = watch.margin * (ADVERSARIES if min(self._backwards, len(self._trainer.optimizers)) > 1 else 1)
-        trusted = [snapshots[0], *(s for s in snapshots[1:] if s.step <= self._began - LEAD and not self._is_relapse)]
+        trusted = [snapshots[0], *filter(self._is_trusted, snapshots[1:])]
         if not (comparisons := self.history.compare()):
             return self._judge_blindly(trusted[-1], margin)
         self._best = min(snapshots, key=lambda snapshot: comparisons[snapshot].snapshot.typical)

@@ -56,7 +56,7 @@ class StepBatches:
 
 
 class Trail:
-    """The callbacks of a ``fit`` share one. It holds on to the batches themselves, unless it is asked for ``copies``."""
+    """The callbacks of a ``fit`` share one. It holds the batches themselves, unless it is asked for ``copies``."""
 
     def __init__(self, trainer: Trainer) -> None:
         self.step = StepBatches(-1)

@@ -1,6 +1,6 @@
 """What it takes to run a training step once more, outside Lightning's loop."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -30,7 +30,7 @@ class LoopPosition(NamedTuple):
 
 
 def forward_only(trainer: Trainer, *arguments: Any) -> None:
-    """Run ``training_step`` with no backward to follow. DDP would take that as a reason not to sync buffers next time."""
+    """Run ``training_step`` with no backward to follow. After that, DDP would not sync buffers the next time."""
     if isinstance(trainer.model, DistributedDataParallel):
         with trainer.precision_plugin.train_step_context():
             trainer.lightning_module.training_step(*arguments)
@@ -52,8 +52,8 @@ def free_gathered_weights(trainer: Trainer) -> None:
 
 
 @contextmanager
-def gradients_seen(loss: Tensor, see: Any) -> Iterator[None]:
-    """In a backward from ``loss``, ``see`` gets each weight's gradient as this rank computed it, before any reduction."""
+def gradients_seen(loss: Tensor, see: Callable[[Tensor | None], None]) -> Iterator[None]:
+    """In a backward from ``loss``, ``see`` gets each weight's gradient as this rank computed it, unreduced."""
     pending: list[Any] = [loss.grad_fn]
     seen, handles = {None}, []
     while pending:
