@@ -91,6 +91,12 @@ CAUSES = {
         "turn off cuDNN's attention first: torch.backends.cuda.enable_cudnn_sdp(False). GradientHealthMonitor keeps "
         "such steps from the weights.",
     ),
+    "diverged": (
+        "the loss diverged again after the last rollback that was allowed",
+        "Something that recurs ruins the weights. Lower the learning rate or lengthen its warm-up, clip the gradients, "
+        "and look at the batches in suspect_batches/. The last checkpoint holds the weights of the last good snapshot: "
+        "resume from it with a higher max_rollbacks.",
+    ),
     "killed": (
         "a process was killed",
         "A SIGKILL comes from the kernel when memory is short, from the scheduler or from a person: see `dmesg -T` and "

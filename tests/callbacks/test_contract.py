@@ -128,6 +128,7 @@ def test_gradient_norms_equal_those_of_one_plain_process(layout):
 
         blocks = ["model.embed_tokens", "model.layers.0", "model.layers.1", "model.norm", "lm_head"]
         want = {"grad/norm": norm("")} | {f"grad/block_norm/model.{block}": norm(block) for block in blocks}
+        want["grad/max_norm"] = want["grad/norm"]  # every step is logged
         assert {key: value for key, value in metrics.items() if "norm" in key} == pytest.approx(want, rel=1e-4)
 
 

@@ -58,6 +58,7 @@ CHECKS = [
             "checkpoint/test_save.py::test_a_background_save_holds_the_step_at_which_it_began_and_reuses_its_buffer"
         ),
     ),
+    Check("rollback", 200, pytest("callbacks/test_rollback.py", "callbacks/test_blame.py")),
     Check("speed", 220, SPEED, small=["--tiny"], alone=True),
     Check("padded", 200, [*SPEED, "--workload=padded", *BEST], small=["--tiny"], alone=True),
     Check("packed", 200, [*SPEED, "--workload=packed", *BEST], small=["--tiny"], alone=True),

@@ -239,6 +239,7 @@ PHRASES: dict[tuple[str, Weight], list[str]] = {
         "Stopped at global step #: the weights are non-finite",
         "NonFiniteError",
     ],
+    ("diverged", ROOT): ["the run diverged with no rollback left"],
     ("non_finite", SUSPECT): ["loss nan", "loss inf", "grad_norm nan", "grad norm nan"],
     ("killed", SUSPECT): ["KeyboardInterrupt"],
     ("killed", ECHO): ["SIGABRT", "DataLoader worker (pid(s) * exited unexpectedly"],
