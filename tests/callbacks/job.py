@@ -1,4 +1,4 @@
-"""A script as a user would write it, for real launchers: ``job.py ROOT STRATEGY FAULT RANK [BAR]``."""
+"""A script as a user would write it, for real launchers: ``job.py ROOT STRATEGY FAULT RANK``."""
 
 import math
 import sys
@@ -6,14 +6,14 @@ import time
 
 import lightning as L
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint, RichProgressBar, TQDMProgressBar
+from lightning.pytorch.callbacks import ModelCheckpoint, TQDMProgressBar
 
 from lightning_safety import Watchdog, safety_callbacks
 from tests.callbacks import planted
 from tests.support.monitored import Regression
 
 
-def main(root, strategy, fault, rank, bar="tqdm"):
+def main(root, strategy, fault, rank):
     def disturb(module, _):
         if (module.global_step, module.global_rank) == (5, int(rank)):
             getattr(planted, fault)()
@@ -21,7 +21,7 @@ def main(root, strategy, fault, rank, bar="tqdm"):
 
     torch.set_num_threads(1)
     saver = ModelCheckpoint(f"{root}/saved", "{step}", every_n_train_steps=2)
-    callbacks = [*safety_callbacks(Watchdog(8)), saver, RichProgressBar() if bar == "rich" else TQDMProgressBar()]
+    callbacks = [*safety_callbacks(Watchdog(8)), saver, TQDMProgressBar()]
     options = {"logger": False, "max_epochs": 1, "log_every_n_steps": 1, "enable_model_summary": False}
     trainer = L.Trainer(
         accelerator="cpu", devices=2, strategy=strategy, default_root_dir=root, callbacks=callbacks, **options
