@@ -15,7 +15,7 @@ import time
 from pathlib import Path
 
 FAULTS = {"killed": signal.SIGKILL, "frozen": signal.SIGSTOP, "preempted": signal.SIGTERM}
-RANKS = 2
+RANKS, SAVE_INTERVAL = 2, 10
 
 
 def train(folder: Path, arguments: argparse.Namespace) -> None:
@@ -52,7 +52,7 @@ def train(folder: Path, arguments: argparse.Namespace) -> None:
 
     L.seed_everything(0, verbose=False)
     data = TensorDataset(torch.randn(560, 4, 16), torch.randn(560, 4, 16))
-    saver = ModelCheckpoint(folder / "checkpoints", every_n_train_steps=10)
+    saver = ModelCheckpoint(folder / "checkpoints", every_n_train_steps=SAVE_INTERVAL)
     trainer = L.Trainer(
         accelerator="cpu",
         devices=RANKS,
@@ -96,7 +96,10 @@ def run_job(folder: Path, faults: list[tuple[int, str, int]], *options: str) -> 
     if job.returncode:
         sys.exit(f"{(folder / 'job.log').read_text()}\nThe job failed.")
     steps = clock(folder, 0)
-    last_times = {step: ended - started for step, started, ended, _ in steps}
+    last_times = {}
+    for before, (step, started, ended, process) in zip([[0] * 4, *steps], steps, strict=False):
+        follows_at_once = before[3] == process and before[0] % SAVE_INTERVAL  # then loading counts too
+        last_times[step] = ended - (before[2] if follows_at_once else started)
     return sum(last_times.values()) / (steps[-1][2] - began)
 
 

@@ -171,7 +171,7 @@ class ThroughputMeter(Monitor):
 
     @override
     def _summary(self) -> str | None:
-        figures = self._totals | {"goodput": self._goodput}
+        figures = {name: total for name, total in self._totals.items() if total} | {"goodput": self._goodput}
         if self._all_steps:
             figures |= self._rates(self._all_timed, self._all_steps, self._all_seconds, self._all_waiting)
         wording = {

@@ -56,12 +56,16 @@ class Launch:
             return False
         if self.slurm_job and earlier.get("slurm_job") == self.slurm_job and earlier.get("requeues") != self.requeues:
             return True
-        # A torchrun counts only the failures of its own node. A job's name may be used again, but not by this launcher.
-        may_be_restart = self.restarts > 0 or _number("GROUP_WORLD_SIZE") > 1
+        may_be_restart = self.restarts > 0 or has_other_nodes()
         if not (self.torchrun_job and earlier.get("torchrun_job") == self.torchrun_job and may_be_restart):
             return False
-        launcher = torchrun_process()
+        launcher = torchrun_process()  # the name may have been another job's before it was started
         return attempt.start.time > launcher.create_time() - 1 if launcher else self.restarts > 0
+
+
+def has_other_nodes() -> bool:
+    """Then a count of 0 restarts says nothing, since each torchrun counts only the failures of its own node."""
+    return _number("GROUP_WORLD_SIZE") > 1
 
 
 def torchrun_process() -> psutil.Process | None:
@@ -101,7 +105,7 @@ def note_how_it_ended(attempt: Attempt) -> None:
             error = re.sub(r"0x\w+|\d+", "#", record.errors[0].strip()[:200]) if record.errors else record.fatal_signal
             fields["failure"] = f"{outcome} at step {record.step}: {error}"
     writer = Writer(attempt.path)
-    writer.event("end", step + 1, message, time=heard, outcome=outcome, **fields)
+    writer.event("end", max(0, step), message, time=heard, outcome=outcome, **fields)
     writer.close()
 
 

@@ -66,7 +66,7 @@ def test_torchruns_own_summary_ends_with_the_answer(tmp_path):
 
 @pytest.mark.slow
 def test_torchrun_is_stopped_when_its_restarts_cannot_help(tmp_path):
-    status, output = run(tmp_path, "fsdp2_safe", "fail", "1", launcher=[*TORCHRUN, "--max-restarts=20"])
+    status, output = run(tmp_path, "ddp", "fail", "1", launcher=[*TORCHRUN, "--max-restarts=20"])
     assert status
     assert "stops trying: 2 attempts" in output
     assert len(list(tmp_path.glob("run_records/*/*"))) == 3

@@ -73,12 +73,11 @@ def shared_name(trainer: Trainer) -> str:
 def begin(trainer: Trainer, choice: Choice, earlier_fit: Path | None, until_the_end: ExitStack) -> Beginning:
     """All ranks call this, before the checkpoint is read. ``earlier_fit`` is the folder of this Trainer's last run."""
     launch, root = restarts.Launch.of(next(_fits)), local_root(trainer)
-    # A script's imports and loading are lost again in every attempt. A notebook's past is no part of the run.
-    is_script = launch.fit == 0 and hasattr(sys.modules["__main__"], "__file__")
-    began = psutil.Process().create_time() if is_script else time.time()
     name = new_name() if launch.can_restart else shared_name(trainer)  # torchrun's store holds earlier attempts' names
     folder = earlier_fit if earlier_fit and trainer.global_step and not choice.path else root / FOLDER / name
-    beginning = Beginning(name, folder, began, launch, choice.path and str(canonical(locate(choice.path))))
+    beginning = Beginning(
+        name, folder, _start_time(launch), launch, choice.path and str(canonical(locate(choice.path)))
+    )
     if trainer.is_global_zero:
         try:
             beginning = _continuing(beginning, choice, root)
@@ -91,6 +90,8 @@ def begin(trainer: Trainer, choice: Choice, earlier_fit: Path | None, until_the_
         beginning = replace(beginning, checkpoint=_latest_of(beginning.own_checkpoints, trainer))
         rank_zero_info(f"This job was restarted, so it resumes from its own latest checkpoint, {beginning.checkpoint}.")
         until_the_end.enter_context(intercepted(*restoration(trainer), _from(beginning.checkpoint)))
+    elif beginning.is_restart and not (choice.path or beginning.refusal):
+        rank_zero_info("This job was restarted before it had saved a checkpoint, so it begins at step 0.")
     elif (launch.restarts or launch.requeues) and not (beginning.is_restart or choice.path or launch.fit):
         rank_zero_warn(
             f"This job was restarted, and begins at step 0, since {root / FOLDER} does not tell of an earlier attempt "
@@ -110,6 +111,15 @@ def give_up(trainer: Trainer, stop: Stop) -> NoReturn:
     error = GaveUp(stop.message)
     error.stop = stop
     raise error
+
+
+def _start_time(launch: restarts.Launch) -> float:
+    """A script's imports and loading are lost again in every attempt. A notebook's past is no part of the run."""
+    if launch.fit or not hasattr(sys.modules["__main__"], "__file__"):
+        return time.time()
+    is_launchers_first = launch.torchrun_job and not launch.restarts and not restarts.has_other_nodes()
+    launcher = restarts.torchrun_process() if is_launchers_first else None
+    return (launcher or psutil.Process()).create_time()
 
 
 def _continuing(beginning: Beginning, choice: Choice, root: Path) -> Beginning:

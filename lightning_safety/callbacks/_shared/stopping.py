@@ -47,6 +47,9 @@ class Preempted(SIGTERMException):
 
     stop: Stop
 
+    def __str__(self) -> str:
+        return self.stop.message
+
 
 def stop_together(trainer: Trainer, stop: Stop) -> None:
     """Every rank calls this at the end of the same step. It does not return."""
