@@ -6,7 +6,8 @@ import sys
 import zlib
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import Any
 
 import psutil
@@ -109,18 +110,18 @@ def note_how_it_ended(attempt: Attempt) -> None:
     writer.close()
 
 
-def repeated_failure(run: Run) -> tuple[Event, int] | None:
-    """The end that the launcher's restarts keep coming to, and how often. A start by a person begins the count anew."""
-    ends = []
-    for attempt in reversed(run.attempts):
-        if (end := attempt.last("end")) and "failure" in end.fields:
-            if ends and end.fields["failure"] != ends[0].fields["failure"]:
-                break
-            ends.append(end)
-        if not attempt.start.fields.get("is_restart"):
-            break
-    if ends and len(ends) >= (REPEATED_STALLS if ends[0].fields["outcome"] == "hang" else REPEATS):
-        return ends[0], len(ends)
+def since_launch(run: Run) -> Run:
+    """The attempts from the last one that a person has started."""
+    by_hand = [index for index, attempt in enumerate(run.attempts) if not attempt.start.fields.get("is_restart")]
+    return replace(run, attempts=run.attempts[max(by_hand, default=0) :])
+
+
+def repeated_failure(job: Run) -> tuple[Event, int] | None:
+    """The end that the latest attempts have all come to, and how often, if that is often enough to give up."""
+    ends = [end for attempt in job.attempts if (end := attempt.last("end")) and "failure" in end.fields]
+    same = list(takewhile(lambda end: end.fields["failure"] == ends[-1].fields["failure"], reversed(ends)))
+    if same and len(same) >= (REPEATED_STALLS if same[0].fields["outcome"] == "hang" else REPEATS):
+        return same[0], len(same)
     return None
 
 

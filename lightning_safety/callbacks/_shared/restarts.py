@@ -81,7 +81,7 @@ def begin(trainer: Trainer, choice: Choice, earlier_fit: Path | None, until_the_
     if trainer.is_global_zero:
         try:
             beginning = _continuing(beginning, choice, root)
-        except (OSError, ValueError) as error:
+        except Exception as error:  # whatever is in those files, it must not fail the run
             log.warning("The records in %s cannot be read, so this fit counts as a new run: %s", root / FOLDER, error)
     if not launch.can_restart:
         return beginning
@@ -134,13 +134,12 @@ def _continuing(beginning: Beginning, choice: Choice, root: Path) -> Beginning:
     beginning = replace(beginning, folder=run.folder, is_restart=restarted is not None)
     if restarted is None:
         return beginning
-    run = read_folder(run.folder)
-    launched = next(attempt for attempt in run.attempts[::-1] if not attempt.start.fields.get("is_restart"))
+    job = restarts.since_launch(read_folder(run.folder))
     # The script names no checkpoint, or a fixed one, or "last" where no callback keeps a last one.
-    goes_back = choice.asked != "last" and beginning.checkpoint == launched.start.fields.get("checkpoint")
+    goes_back = choice.asked != "last" and beginning.checkpoint == job.attempts[0].start.fields.get("checkpoint")
     if choice.asked is None or choice.path is None or goes_back:
-        beginning = replace(beginning, own_checkpoints=tuple(path for path, _ in summary.checkpoints(run)))
-    return replace(beginning, refusal=_refusal(run))
+        beginning = replace(beginning, own_checkpoints=tuple(path for path, _ in summary.checkpoints(job)))
+    return replace(beginning, refusal=_refusal(job))
 
 
 def _owner_of(checkpoint: str, runs: list[Run], root: Path) -> Run | None:
@@ -157,8 +156,8 @@ def _owner_of(checkpoint: str, runs: list[Run], root: Path) -> Run | None:
     return starts[max(starts)] if starts else None
 
 
-def _refusal(run: Run) -> Stop | None:
-    if (repeated := restarts.repeated_failure(run)) is None:
+def _refusal(job: Run) -> Stop | None:
+    if (repeated := restarts.repeated_failure(job)) is None:
         return None
     end, times = repeated
     lines = [
