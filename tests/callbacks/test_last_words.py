@@ -57,6 +57,15 @@ def test_the_last_lines_are_the_answer_and_diagnose_tells_the_same(strategy, fau
     assert "step 3, skip: " in told
 
 
+def test_the_checkpoints_name_in_the_last_line_is_not_taken_for_progress():
+    last_words = """Root cause: the job stalled on rank 1 (hang)
+  | Watchdog: no progress for 16 s; behind: rank 1
+  | rank 1 was at step 32, in the training step
+Resume with trainer.fit(..., ckpt_path='/run/epoch=0-step=30.ckpt'), after 30 steps.
+"""
+    assert logs.verdict(last_words) == [("hang", [1])]
+
+
 @pytest.mark.slow
 def test_torchruns_own_summary_ends_with_the_answer(tmp_path):
     _, output = run(tmp_path, "ddp", "fail", "1", launcher=TORCHRUN)
