@@ -18,6 +18,7 @@ _COUNTERS = [
     re.compile(name + rb"['\"]?[ =:] {0,12}(\d[\d.]{0,12})")
     for name in (b"tep", b"poch", rb"ter(?<=[iI]ter)(?<![a-z]iter)(?:ation)?", rb"atch(?<=\b[bB]atch)")
 ] + [re.compile(rb"\| {0,8}(\d{1,12})/[\d?]")]
+_OUR_LAST_LINE = re.compile(rb"Resume with trainer\.fit\(.*")  # the step in a checkpoint's name is no progress
 # A framework says these only if training ended well. A job script says the others whatever happened.
 _FRAMEWORK_ENDS = ("Trainer.fit stopped", "'train_runtime':", "Training completed. Do not forget", "exits successfully")
 _OTHER_ENDS = ("Training completed", "Training complete", "Training finished", "Finished training", "is moving again")
@@ -58,6 +59,7 @@ class Timeline:
 
     def note_progress(self, text: bytes, offset: int) -> None:
         if self.signs:
+            text = _OUR_LAST_LINE.sub(lambda line: b" " * len(line[0]), text)
             for pattern, values in zip(_COUNTERS, self._counters, strict=True):
                 values.extend((offset + m.start(), m[1]) for m in deque(pattern.finditer(text), values.maxlen))
 
