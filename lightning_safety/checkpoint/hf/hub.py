@@ -28,8 +28,8 @@ _OWN_DOWNLOAD = ("force_download", "gguf_file", "variant")  # with these, transf
 _COMMIT = re.compile("[0-9a-f]{40}")
 
 
-def fetch_model(name: str, options: Mapping[str, Any]) -> dict[str, Any]:
-    """Fill the cache, and return ``from_pretrained``'s options with the job's commit as their ``revision``."""
+def at_one_commit(name: str, options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options of ``from_pretrained``, with the commit that the whole job reads as their ``revision``."""
     from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
 
     if Path(name).exists():
@@ -44,10 +44,14 @@ def fetch_model(name: str, options: Mapping[str, Any]) -> dict[str, Any]:
         return dict(options)  # transformers explains these
     if commit != revision:
         repository.remember(revision, commit)
-    pinned = {**options, "revision": commit}
-    if options.get("use_safetensors") is not False and not any(map(options.get, _OWN_DOWNLOAD)):
-        weight_files(name, pinned)
-    return pinned
+    return {**options, "revision": commit}
+
+
+def fill_cache(name: str, options: Mapping[str, Any]) -> None:
+    """Ahead of transformers' own loading, which would send its requests from every rank."""
+    is_pinned = _COMMIT.fullmatch(options.get("revision") or "") and not Path(name).exists()
+    if is_pinned and options.get("use_safetensors") is not False and not any(map(options.get, _OWN_DOWNLOAD)):
+        weight_files(name, options)
 
 
 def weight_files(name: str, options: Mapping[str, Any]) -> list[str]:
