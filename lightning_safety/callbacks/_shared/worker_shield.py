@@ -10,38 +10,48 @@ import subprocess
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
+
+import psutil
+
+from lightning_safety.compat.processes import started_with_blocked
 
 _shielded: set[int] = set()
 
 
 @contextmanager
 def shielded_workers(signals: set[int]) -> Iterator[None]:
-    """A process that is forked within the block obeys these signals only from its parent, or once that is gone."""
-    _watch_forks()
-    _shielded.update(signals)
-    try:
+    """A worker that starts within the block obeys these signals only from this process, or once that is gone."""
+    with ExitStack() as stack:
+        if hasattr(signal, "sigwaitinfo"):
+            _watch_forks()
+            _shielded.update(signals)
+            stack.callback(_shielded.clear)
+            stack.enter_context(started_with_blocked(signals, functools.partial(_obey_only, signals)))
         yield
-    finally:
-        _shielded.clear()
 
 
 @functools.cache
 def _watch_forks() -> None:
-    if hasattr(signal, "sigwaitinfo"):
-        os.register_at_fork(after_in_child=_obey_only_the_parent)
+    os.register_at_fork(after_in_child=_after_fork)
 
 
-def _obey_only_the_parent() -> None:
-    signals, parent = set(_shielded), os.getppid()
+def _after_fork() -> None:
     # With a preexec_fn, subprocess forks too, on its way to another program.
-    if not signals or sys._getframe(1).f_globals is vars(subprocess):
-        return
+    if _shielded and sys._getframe(1).f_globals is not vars(subprocess):
+        _obey_only(set(_shielded), os.getppid())
+
+
+def _obey_only(signals: set[int], owner: int) -> None:
+    parent = os.getppid()  # the owner, or its fork server
+
+    def is_owned() -> bool:
+        return os.getppid() == parent and psutil.pid_exists(owner)
 
     def wait() -> None:
         received: signal.struct_siginfo | None = signal.sigwaitinfo(signals)
-        while (received is None or received.si_pid != parent) and os.getppid() == parent:
+        while (received is None or received.si_pid != owner) and is_owned():
             received = signal.sigtimedwait(signals, 1)
         os._exit(0)  # as torch's workers do when their parent ends them
 
