@@ -34,7 +34,8 @@ def redirect(module: Any, function: Callable[..., Any], builds_masks: bool = Fal
     """Make the module call ``function`` for attention, and return the function that it called until now.
 
     The module gets a config of its own, so that the model still builds the masks of the real implementation. One
-    that ``builds_masks`` itself must be told that implementation too.
+    that ``builds_masks`` itself must be told that implementation too. So must one on flash attention, for which latent
+    attention pads its values, in transformers 4 only if the name is equal.
     """
     namespace = inspect.unwrap(type(module).forward).__globals__
     registry, real = namespace["ALL_ATTENTION_FUNCTIONS"], attention_of(module.config)
@@ -42,5 +43,5 @@ def redirect(module: Any, function: Callable[..., Any], builds_masks: bool = Fal
     name = _PREFIX + real
     registry[name] = function
     module.config = copy.copy(module.config)
-    module.config._attn_implementation_internal = _Alias(name) if builds_masks else name
+    module.config._attn_implementation_internal = _Alias(name) if builds_masks or "flash" in real else name
     return namespace["eager_attention_forward"] if real == "eager" else registry[real]
