@@ -1,5 +1,6 @@
 """What autograd and modules know and have no public word for: edits, hooks and modes."""
 
+import re
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -11,10 +12,18 @@ Hooks = tuple[dict[int, Any] | None, dict[int, Any] | None]
 
 VIEW_BASE = "_base"  # the attribute of a view that holds the tensor which it is a view of
 
-ATTENTION_OPERATORS = {
-    getattr(torch.ops.aten, f"_scaled_dot_product_{kernel}").default
-    for kernel in ("flash_attention", "flash_attention_for_cpu", "efficient_attention", "cudnn_attention")
-}
+# By name, since a package registers its operators only when it is imported.
+_ATTENTION = re.compile(
+    r"aten::_scaled_dot_product_(flash_attention(_for_cpu)?|efficient_attention|cudnn_attention)"
+    r"|\w*flash_attn\w*::_flash_attn(_varlen)?_forward"
+    r"|flex_attention"
+)
+
+
+def is_attention(operator: Any) -> bool:
+    """Whether it is the forward kernel of SDPA, of the flash-attn packages or of FlexAttention."""
+    is_named = isinstance(operator, torch._ops.OpOverload | torch._ops.HigherOrderOperator)
+    return is_named and bool(_ATTENTION.fullmatch(operator.name()))
 
 
 def in_backward() -> bool:
