@@ -7,23 +7,27 @@ import time
 from collections import defaultdict, deque
 from contextlib import suppress
 from datetime import timedelta
+from itertools import count
 
 import psutil
 import torch.distributed as dist
-from lightning.pytorch import LightningModule, Trainer
-from typing_extensions import override
+from lightning.pytorch import Trainer
 
 from lightning_safety.callbacks._shared.last_words import exit_at_once
 from lightning_safety.callbacks._shared.recorder import START_UP, Recorder
 from lightning_safety.callbacks._shared.recording import FINISHING, SAVING, RecordingCallback, recorder_of
 from lightning_safety.callbacks._shared.terminal import say
 from lightning_safety.callbacks.preemption_checkpoint import request_preemption
+from lightning_safety.compat.lightning.start import before_connecting, find_rank
+from lightning_safety.compat.torch import flight_recorder
 from lightning_safety.diagnosis.evidence import JobSettings
+from lightning_safety.diagnosis.hosts import Hosts
 from lightning_safety.diagnosis.postmortem import find_behind, findings_in, stall
 from lightning_safety.diagnosis.ranking import rank_findings
-from lightning_safety.diagnosis.ranks import name_ranks
-from lightning_safety.diagnosis.records import Record
+from lightning_safety.diagnosis.records import Record, read_run
 from lightning_safety.diagnosis.rendering import describe, printable
+from lightning_safety.distributed.peers import Peers
+from lightning_safety.measure.activity import Activity
 
 # Without a timeout, a phase is reported once it has taken ten times as long as it recently did at its slowest.
 SLOWNESS = 10
@@ -32,18 +36,21 @@ UNFAMILIAR_STALL = 300.0  # for a phase's first runs, which may compile, downloa
 FROZEN_BEATS = 10  # missed by the thread, past the timeout, before the process ends without it
 ABANDONED = 10.0  # how long a rank may stand still after another is gone
 
+_distributed_runs = count()
+
 
 class Watchdog(RecordingCallback):
-    """Reports a stall in a step, the loader, a collective or a save, with the stack of the rank that is behind.
+    """Reports a stall in the start-up, a step, the loader or a save, with the host and the stack of the rank behind.
 
-    Each rank watches itself from a thread, and reads the others' records under ``default_root_dir``, so it makes no
-    collective call. A rank that stands still after another has died, or whose torchrun is gone, exits with status 1.
-    A save that is under way gets to finish first, and so does that of ``PreemptionCheckpoint``.
+    Each rank watches itself from a thread, and reads the others' records under ``default_root_dir`` or in the job's
+    store, so it makes no collective call. It turns on NCCL's flight recorder, which shows a GPU that is stuck. A rank
+    that stands still after another has died, or whose torchrun is gone, exits with status 1. A save that is under way
+    gets to finish first, and so does that of ``PreemptionCheckpoint``.
 
     Args:
         timeout: Seconds, or a ``timedelta``, that one phase of a step, one batch or one save may take before every rank
-            exits with status 1. Start-up is exempt, and in ``fit`` lasts until the first training batch has come; a
-            first step that compiles is not. With None the usual times are learned, and a stall is only reported.
+            exits with status 1. That goes for a first step that compiles, too. Once all ranks have come, start-up may
+            take longer while it does any work. With None the usual times are learned, and a stall is only reported.
 
     Example::
 
@@ -57,9 +64,14 @@ class Watchdog(RecordingCallback):
             raise ValueError(f"timeout must be a positive number of seconds, a timedelta or None, not {timeout!r}.")
         self._timeout = seconds
 
-    @override
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        recorder = recorder_of(trainer)
+    def _watch(self, trainer: Trainer) -> None:
+        meeting_point = find_rank(trainer)
+        recorder = recorder_of(trainer, is_early=True)
+        if meeting_point and not recorder.peers:
+            flight_recorder.turn_on()
+            run = next(_distributed_runs)
+            recorder.peers = Peers(meeting_point, run, recorder.folder.name, recorder.record, trainer.num_nodes)
+            recorder.write()
         watch = _Watch(recorder, self._timeout)
         recorder.on_move, recorder.on_beat = watch.learn, watch.check
         recorder.until_the_end.callback(watch.bound_last_save)
@@ -74,11 +86,16 @@ class _Watch:
         self.launcher = os.getppid() if dist.is_torchelastic_launched() else None
         self.noticed: tuple[str, float] | None = None  # the position at which a stall was first seen
         self.orphaned: float | None = None  # when the launcher was first missed
+        self.activity = Activity()
+        self.is_first_meeting = not dist.is_initialized()  # between two runs, a rank may have long work of its own
 
     def learn(self, phase: str, seconds: float) -> None:
         self.durations[phase].append(seconds)
         if phase == START_UP and self.recorder.position[0] != START_UP:
             self._postpone_exit()
+            self.record.absent, self.record.dormant = [], 0.0
+            if peers := self.recorder.peers:
+                peers.end_start_up()
 
     def check(self) -> None:
         phase, since = position = self.recorder.position
@@ -94,7 +111,9 @@ class _Watch:
             say(f"Watchdog: rank {self.record.rank} is moving again.")
         if idle > ABANDONED and (idle > self._save_limit() or not self._is_saving()):
             self._exit_if_abandoned()
-        if idle > (timeout or self._usual_limit(phase)) and not self.record.stall:
+        if phase == START_UP:
+            self._check_start_up(idle)
+        if idle > self._limit(phase) and not self.record.stall:
             if position == self.noticed:
                 self._report(idle, is_fatal=timeout is not None)
             self.noticed = position  # one more beat, in which all records come to show the stall
@@ -111,6 +130,38 @@ class _Watch:
 
         if self.record.errors and self.recorder.is_saving_in_background():
             threading.Thread(target=watch, name="lightning_safety watchdog", daemon=True).start()
+
+    def _limit(self, phase: str) -> float:
+        if phase == START_UP:  # the ranks' imports alone may differ by many seconds
+            return max(self.timeout, SHORTEST_STALL) if self.timeout else UNFAMILIAR_STALL
+        return self.timeout or self._usual_limit(phase)
+
+    def _check_start_up(self, idle: float) -> None:
+        is_still = idle > self.record.interval
+        if is_still and self.record.rank == 0 and self.recorder.peers:
+            self.recorder.peers.call_the_roll()  # on every beat, since the store may end when torch gives up
+        if self.timeout:
+            self.record.dormant = min(idle, self.activity.dormant_for(self.record.stack)) if is_still else 0.0
+            if self.record.stall and self._start_up_has_failed():
+                self._report(idle, is_fatal=True)
+
+    def _start_up_has_failed(self) -> bool:
+        """A download or the preparing of data may take any time, so a slow rank is not enough."""
+        everyone, limit = self._call_everyone(), self._limit(START_UP)
+        if self.record.cut_off > limit or any(record.stall.get("is_fatal") for record in everyone):
+            return True
+        if Hosts(everyone).never_arrived():
+            return self.is_first_meeting
+        # A rank that waits in NCCL keeps a core busy, so only those that are waited for count.
+        ranks = set(find_behind(everyone))
+        behind = [record for record in everyone if record.rank in ranks] or everyone
+        are_still = all(max(record.dormant, time.time() - record.time) > limit for record in behind)
+        return are_still and len(everyone) == self.record.world_size
+
+    def _call_everyone(self) -> list[Record]:
+        if self.recorder.peers and self.recorder.position[0] == START_UP:
+            self.recorder.peers.call_the_roll()
+        return self.recorder.everyone()
 
     def _is_saving(self) -> bool:
         return self.recorder.position[0] in (SAVING, FINISHING) or self.recorder.is_saving_in_background()
@@ -141,42 +192,63 @@ class _Watch:
         return max(SHORTEST_STALL, SLOWNESS * max(durations)) if durations else unfamiliar or UNFAMILIAR_STALL
 
     def _exit_if_abandoned(self) -> None:
-        if not os.access(self.recorder.alarm, os.F_OK):
+        if not self.recorder.hears_alarm():
             return
         everyone = self.recorder.everyone()
         witnessed = {rank for record in everyone for rank in record.saw_die}
         if gone := [record.rank for record in everyone if record.errors or str(record.rank) in witnessed]:
             causes = [describe(first, "First cause") for first in findings_in(everyone)[:1]]
-            exit_at_once("\n".join([f"Watchdog: rank {self.record.rank} exits, left by {name_ranks(gone)}.", *causes]))
+            left = f"Watchdog: rank {self.record.rank} exits, left by {printable(Hosts(everyone).name(gone))}."
+            exit_at_once("\n".join([left, *causes]))
 
     def _report(self, idle: float, is_fatal: bool) -> None:
         if is_fatal:
             self._exit_if_abandoned()
-        everyone = self.recorder.everyone()
-        # Ranks that have reported may have exited since, and would look frozen.
-        self.record.blames = next((record.blames for record in everyone if record.stall), find_behind(everyone))
-        self.record.stall = {"seconds": idle, "time": time.time()}
+        everyone, earlier = self._call_everyone(), self.record.stall
+        # In a large job, only the first ranks to ask get all records, and the others take their word.
+        told = next((record.blames for record in everyone if record.stall and record.blames), None)
+        self.record.blames = told if told and not earlier else find_behind(everyone)
+        self.record.stall = {"seconds": idle, "time": (now := time.time()), "is_fatal": is_fatal}
         self.recorder.write()
         self.recorder.dump_stacks()
-        noticed = [record.stall["time"] for record in self.recorder.everyone() if record.stall]
-        if all(self.record.stall["time"] <= other for other in noticed):
+        alike = [r.stall for r in self.recorder.everyone() if r.stall and r.stall.get("is_fatal", True) == is_fatal]
+        if all(now <= other["time"] for other in alike) and now - earlier.get("time", 0) > SHORTEST_STALL:
             say(self._describe(everyone))
         if is_fatal:
             time.sleep(2 * self.record.interval)  # the others dump their stacks before they see a connection close
             self._kill_frozen()
+            self._dump_collectives()
             exit_at_once(f"Watchdog: rank {self.record.rank} exits after its timeout of {self.timeout:g} s.")
 
     def _describe(self, everyone: list[Record]) -> str:
-        behind = self.record.blames
-        finding = rank_findings([stall(everyone, behind, self.record)], JobSettings())[0]
+        hosts, behind = Hosts(everyone), self.record.blames
+        lost = hosts.never_arrived() or hosts.cut_off()
+        lines = [describe(rank_findings([lost or stall(everyone, behind, self.record)], JobSettings())[0], "Watchdog")]
         shown = next((record for record in everyone if record.rank in behind), self.record)
-        lines = [describe(finding, "Watchdog"), f"  The stack of rank {shown.rank}, the innermost call last:"]
-        lines += [f"    {printable(frame)}" for frame in shown.stack[-12:]]
+        if shown.stack and not lost:
+            lines += [f"  The stack of rank {shown.rank}, the innermost call last:"]
+            lines += [f"    {printable(frame)}" for frame in shown.stack[-12:]]
         return "\n".join([*lines, f"  All threads' stacks are in {printable(str(self.recorder.folder))}/rank*.trail"])
+
+    def _dump_collectives(self) -> None:
+        if self.record.world_size > 1:
+            self.recorder.exit_if_frozen_for(SHORTEST_STALL)  # CUDA may never answer
+            with suppress(OSError, RuntimeError):
+                flight_recorder.dump(self.recorder.folder, self.record.rank)
 
     def _kill_frozen(self) -> None:
         """A stopped process cannot end itself."""
-        for record in self.recorder.everyone():
+        for record in read_run(self.recorder.folder):
             with suppress(psutil.Error):
                 if (process := record.process()) and process.status() == psutil.STATUS_STOPPED:
                     process.kill()
+
+
+def _watch_from_the_start(trainer: Trainer) -> None:
+    """``Callback.setup`` comes only after the ranks have connected and prepared their data."""
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        if isinstance(callback, Watchdog):
+            callback._watch(trainer)
+
+
+before_connecting(_watch_from_the_start)

@@ -2,14 +2,14 @@
 
 import re
 import time
-from collections import defaultdict
 from dataclasses import replace
 
 from lightning_safety.diagnosis.advice import CAUSES
 from lightning_safety.diagnosis.evidence import Evidence, Finding, JobSettings, Weight
+from lightning_safety.diagnosis.flight import STUCK, laggards, stuck_gpus
+from lightning_safety.diagnosis.hosts import Hosts, headline
 from lightning_safety.diagnosis.logs.signatures import signatures_in
 from lightning_safety.diagnosis.ranking import rank_findings
-from lightning_safety.diagnosis.ranks import name_ranks
 from lightning_safety.diagnosis.records import Record
 
 _LIBRARY = re.compile(r"[/\\](?:(?:site|dist)-packages|lib[/\\]python3[.\d]*|lightning_safety)[/\\]|^<")
@@ -20,11 +20,14 @@ _NEARLY_FULL = 0.95
 def findings_in(records: list[Record]) -> list[Finding]:
     """The causes that a run's records show, without its logs."""
     job = JobSettings()
-    return rank_findings(examine(records, job), job)
+    return list(map(Hosts(records).locate, rank_findings(examine(records, job), job)))
 
 
-def examine(records: list[Record], job: JobSettings) -> list[Evidence]:
-    """The evidence in a run's records. Notes in ``job`` how the run was set up."""
+def examine(records: list[Record], job: JobSettings, afterwards: bool = False) -> list[Evidence]:
+    """The evidence in a run's records. Notes in ``job`` how the run was set up.
+
+    ``afterwards``, every rank has had its chance to record the failure, so one that has not is dead.
+    """
     if records:
         _note_settings(next((record for record in records if record.errors), records[0]), job)
     raised = [item for record in records if record.errors for item in read_errors(record)]
@@ -32,11 +35,16 @@ def examine(records: list[Record], job: JobSettings) -> list[Evidence]:
         return raised  # whoever else died or stalled was waiting, or was killed by the launcher
     stalled = [record for record in records if record.stall]
     timed_out = {rank for item in raised if item.cause == "hang" for rank in item.ranks}
-    if dead := _first_to_die(records, needs_witness=bool(stalled or timed_out)):
-        return [*raised, *map(_death, dead)]
+    hosts = Hosts(records)
+    if (raised or stalled) and (lost := hosts.never_arrived() or hosts.cut_off()):
+        return [lost]
+    if dead := _first_to_die(records, bool(stalled or timed_out), is_over=afterwards and bool(raised)):
+        return [*raised, *(_death(record, hosts) for record in dead)]
     if stalled:
-        first = min(stalled, key=lambda record: record.stall.get("time", 0))
-        return [*raised, stall(records, first.blames, first)]
+        first = min(stalled, key=lambda record: (not record.blames, record.stall.get("time", 0)))
+        return [*raised, stall(records, first.blames or find_behind(records), first)]
+    if afterwards and any(item.cause in ("network", "hang") for item in raised) and (gone := hosts.unheard_of()):
+        return [gone]
     if timed_out:
         return [stall(records, find_behind(records), next(record for record in records if record.rank in timed_out))]
     all_raised = bool(records) and sum(bool(record.errors) for record in records) == records[0].world_size
@@ -73,30 +81,27 @@ def read_errors(record: Record) -> list[Evidence]:
 def find_behind(records: list[Record]) -> list[int]:
     """The ranks that the others wait for, or none if the records do not tell."""
     newest = max((record.time for record in records), default=0)
-    if frozen := [r.rank for r in records if not r.errors and newest - r.time > 2 * r.interval + 1]:
+    if frozen := [record.rank for record in records if record.is_silent_at(newest)]:
         return frozen
-    # A waiting rank has begun a collective that another has not. So the one at fault lags, and leads nowhere.
-    counts = defaultdict(list)
-    for record in records:
-        for group, count in record.collectives.items():
-            counts[group].append(count)
-    spans = {group: (min(begun), max(begun)) for group, begun in counts.items()}
-    lagging = {r.rank for r in records if any(count < spans[group][1] for group, count in r.collectives.items())}
-    leading = {r.rank for r in records if any(count > spans[group][0] for group, count in r.collectives.items())}
-    if lagging - leading:
-        return sorted(lagging - leading)
+    if stuck := stuck_gpus({record.rank: record.gpu for record in records}):
+        return stuck
+    if (lagging := laggards({record.rank: record.collectives for record in records})) is not None:
+        return lagging
     # Without a collective between them, each rank is stuck by itself.
     is_whole_job = bool(records) and len(records) == records[0].world_size
-    return [record.rank for record in records if record.idle >= record.interval] if is_whole_job and not lagging else []
+    return [record.rank for record in records if record.idle >= record.interval] if is_whole_job else []
 
 
 def stall(records: list[Record], behind: list[int], witness: Record) -> Evidence:
     """A stall, as ``witness`` saw it."""
-    lines = [f"Watchdog: no progress for {witness.stall.get('seconds', witness.idle):.0f} s"]
-    if behind:
-        lines[0] += f"; behind: {name_ranks(behind)}"
-    shown = next((record for record in records if record.rank in behind), witness)
-    return Evidence("hang", Weight.DEATH, "\n".join(lines + _whereabouts(shown)), tuple(behind), (0, witness.time))
+    lines = [f"{headline(witness)}; behind: {Hosts(records).name(behind)}" if behind else headline(witness)]
+    shown = next((record for record in records if record.rank in behind), None)
+    if shown and shown.is_silent_at(witness.stall.get("time", witness.time)):
+        lines.append(f"rank {shown.rank} has fallen silent")
+    elif shown and shown.rank in stuck_gpus({record.rank: record.gpu for record in records}):
+        lines.append(f"the GPU of rank {shown.rank} {STUCK}")
+    lines += _whereabouts(shown or witness)
+    return Evidence("hang", Weight.DEATH, "\n".join(lines), tuple(behind), (0, witness.time))
 
 
 def is_dead(record: Record) -> bool:
@@ -104,27 +109,32 @@ def is_dead(record: Record) -> bool:
     return record.process() is None if record.is_local else time.time() - record.time > 30 * record.interval
 
 
-def _first_to_die(records: list[Record], needs_witness: bool) -> list[Record]:
+def _first_to_die(records: list[Record], needs_witness: bool, is_over: bool) -> list[Record]:
     """The ranks that died without a word, and before any other trouble: launchers kill the rest in the same way."""
     witnessed = {int(rank): when for record in records for rank, when in record.saw_die.items() if rank.isdecimal()}
     troubles = [record.time for record in records if record.errors]
     troubles += [record.stall.get("time", 0) for record in records if record.stall]
     trouble = min(troubles, default=float("inf"))
-    silent = [r for r in records if not r.errors and r.time <= trouble and (r.rank in witnessed or is_dead(r))]
+    silent = [record for record in records if not record.errors and record.time <= trouble]
+    silent = [r for r in silent if r.rank in witnessed or is_dead(r) or (is_over and not r.is_local)]
     if needs_witness:  # a frozen rank is silent too, but nobody saw it die before the stall
         silent = [record for record in silent if witnessed.get(record.rank, trouble) < trouble]
     if crashed := [record for record in silent if record.fatal_signal not in ("", "Aborted")]:
         return crashed
+    survivors = {record.host for record in records if record.errors or record.time > trouble}
+    silent = [record for record in silent if record.host not in survivors] or silent  # a whole host, if there is one
     if seen := [record for record in silent if record.rank in witnessed]:
         return [min(seen, key=lambda record: witnessed[record.rank])]
     earliest = min((record.time for record in silent), default=0)
     return [record for record in silent if record.time <= earliest + 1.5 * record.interval]
 
 
-def _death(record: Record) -> Evidence:
+def _death(record: Record, hosts: Hosts) -> Evidence:
     lines = [
         f"rank {record.rank} died without a word ({record.fatal_signal or 'SIGKILL, or an exit that skips Python'})"
     ]
+    if hosts.count > 1:  # on this line, which is all that a reader of the log will quote
+        lines[0] += f"; that is {hosts.name([record.rank])}"
     lines += _whereabouts(record)
     used, limit = record.memory.get("host_used_gib"), record.memory.get("host_limit_gib")
     cause = "shared_memory" if record.fatal_signal == "Bus error" else "killed"

@@ -45,16 +45,24 @@ class Record:
     collectives: dict[str, int] = field(default_factory=dict)  # how many this rank has begun, by group
     stack: list[str] = field(default_factory=list)  # where it raised, or where it is idle; the innermost call last
     errors: list[str] = field(default_factory=list)  # the chain of exceptions, the oldest first
-    stall: dict[str, float] = field(default_factory=dict)  # ``seconds``, and the ``time`` of noticing
+    stall: dict[str, float] = field(default_factory=dict)  # ``seconds``, the ``time`` of noticing, and ``is_fatal``
     stopped_for: str = ""  # the cause, if all ranks agreed to stop
     blames: list[int] = field(default_factory=list)  # the ranks at fault for the stall or the stop
     saw_die: dict[str, float] = field(default_factory=dict)  # when it saw which rank's process vanish
     fatal_signal: str = ""  # from the trail
+    hosts: list[str] = field(default_factory=list)  # the job's, by node; in the record of each node's first rank
+    absent: list[int] = field(default_factory=list)  # the ranks that have not begun this run
+    cut_off: float = 0.0  # seconds for which the job's store has been out of reach
+    dormant: float = 0.0  # seconds of the start-up for which it has neither computed, read nor written
+    gpu: str = ""  # where its GPU is, while the rank stands still
+
+    def as_text(self) -> str:
+        return json.dumps(vars(self), indent=1)
 
     def write(self, folder: Path) -> None:
         """Replace the file in one move, so that a kill never leaves half of it."""
         draft, file = folder / f"rank{self.rank}.draft", folder / f"rank{self.rank}.json"
-        draft.write_text(text := json.dumps(vars(self), indent=1), encoding="utf-8")
+        draft.write_text(text := self.as_text(), encoding="utf-8")
         try:
             draft.replace(file)
         except OSError:  # a mounted bucket has no renames, but uploads a file whole
@@ -68,6 +76,10 @@ class Record:
             return process if is_same and is_alive(process) else None
         except (psutil.Error, ValueError, OverflowError):
             return None
+
+    def is_silent_at(self, moment: float) -> bool:
+        """Whether it had stopped writing by then, without a word of why."""
+        return not (self.errors or self.stall) and moment - self.time > 2 * self.interval + 1
 
     @property
     def is_local(self) -> bool:
@@ -100,17 +112,21 @@ def read_all(paths: list[Path], remark: Callable[[str], None]) -> list[Record]:
 
 def read(path: Path) -> Record:
     with path.open(encoding="utf-8-sig") as file:
-        stored = json.loads(file.read(_LARGEST))
+        record = parse(file.read(_LARGEST))
+    if not record.errors and (trail := path.with_suffix(".trail")).exists():
+        with trail.open(encoding="utf-8", errors="replace") as file:
+            _add_trail(record, file.read(_LARGEST))
+    return record
+
+
+def parse(text: str) -> Record:
+    stored = json.loads(text)
     if not isinstance(stored, dict) or stored.get("version") != VERSION:
         raise ValueError(f"this release reads version {VERSION} of the format")
     known = {spec.name: spec.type for spec in fields(Record) if spec.name in stored}
     if wrong := [name for name, kind in known.items() if not _conforms(stored[name], kind)]:
         raise ValueError(f"{wrong[0]!r} has the wrong type")
-    record = Record(**{name: stored[name] for name in known})
-    if not record.errors and (trail := path.with_suffix(".trail")).exists():
-        with trail.open(encoding="utf-8", errors="replace") as file:
-            _add_trail(record, file.read(_LARGEST))
-    return record
+    return Record(**{name: stored[name] for name in known})
 
 
 def _conforms(value: object, kind: type | GenericAlias | object) -> bool:
@@ -129,7 +145,8 @@ def _add_trail(record: Record, trail: str) -> None:
     if fatal := re.search(r"Fatal Python error: (.+)", trail):
         record.fatal_signal = fatal[1]
         record.stack = _stack(trail[fatal.end() :].partition("Current thread")[2].partition("\n\n")[0])
-    elif frozen := re.search(r"Timeout \((\d+):(\d+):(\d+)", trail):  # native code held the GIL until the end
+    elif not record.stall.get("is_fatal") and (frozen := re.search(r"Timeout \((\d+):(\d+):(\d+)", trail)):
+        # Native code held the GIL until the end.
         hours, minutes, seconds = map(int, frozen.groups())
         record.stall = {"seconds": 3600 * hours + 60 * minutes + seconds, "time": record.time}
         record.blames, record.stack = [record.rank], _stack(trail.rpartition("\nThread ")[2])

@@ -13,6 +13,7 @@ from lightning_safety.diagnosis.advice import CAUSES, ONLY_A_SUMMARY
 from lightning_safety.diagnosis.logs.signatures import signatures_in
 from lightning_safety.diagnosis.remedies import REMEDIES
 from tests.diagnosis.logs import findings, steps, summary, timeout, traceback
+from tests.diagnosis.test_hosts import ECHO, first_finding
 
 
 def unscale_half_weights():
@@ -61,7 +62,7 @@ MISTAKES = {
 
 
 @pytest.fixture(scope="module")
-def advice():
+def advice(tmp_path_factory):
     """For each failure: the words that its advice must hold, and that advice."""
     lines = Path(__file__).with_name("remedies.txt").read_text(encoding="utf-8").splitlines()[1:]
     logs = [line.replace("\\n", "\n").split(" | ") for line in lines]
@@ -72,7 +73,8 @@ def advice():
         except Exception:
             logs.append((words, format_exc()))
     assert len(logs) == len(lines) + len(MISTAKES)
-    return [(words, findings(f"{steps(1, 4)}{log}\n")[0].advice) for words, log in logs]
+    from_records = [("its folder", first_finding(tmp_path_factory.mktemp("hosts"), ECHO, None).advice)]
+    return from_records + [(words, findings(f"{steps(1, 4)}{log}\n")[0].advice) for words, log in logs]
 
 
 def test_each_failure_gets_its_own_remedy(advice):

@@ -19,10 +19,15 @@ import torch
 
 from lightning_safety import checkpoint
 from lightning_safety.callbacks._shared.stopping import Preempted, RunStopped
+from lightning_safety.compat.torch.flight_recorder import dumping_into, nccl_status
 from lightning_safety.diagnosis import records
+from lightning_safety.diagnosis.evidence import Weight
+from lightning_safety.diagnosis.flight import gpu_state
+from lightning_safety.diagnosis.postmortem import read_errors
 from lightning_safety.diagnosis.records import Record
 from lightning_safety.diagnosis.redaction import redact
 from lightning_safety.distributed.channel import progress
+from lightning_safety.distributed.peers import Peers
 from lightning_safety.measure import host_memory
 
 log = logging.getLogger(__name__)
@@ -36,12 +41,13 @@ _GLANCE = 0.1  # seconds between looks at the neighbouring ranks; a launcher may
 class Recorder:
     """Keeps a rank's record on disk current from a thread, so that it is there even if the rank gets no last word.
 
-    The training thread only notes where it is. Nothing here is collective, or waits for the device.
+    The training thread only notes where it is. Nothing here is collective, or waits for the device. While it
+    ``is_early``, the ranks have yet to agree on the run's folder, and the given one is made only if there is trouble.
     """
 
-    def __init__(self, folder: Path, rank: int, world_size: int, device: torch.device) -> None:
-        self.folder, self.device = folder, device
-        self.alarm = folder / "failed"  # one file to look for, in place of every rank's record
+    def __init__(self, folder: Path, rank: int, world_size: int, device: torch.device, is_early: bool = False) -> None:
+        self.folder, self.device, self.is_early = folder, device, is_early
+        self.peers: Peers | None = None
         self.record = Record(rank, world_size, socket.gethostname(), os.getpid(), psutil.Process().create_time())
         self.record.interval = BEAT * max(1, world_size / 64)  # a job of any size writes at most 64 files a beat
         self.position = (START_UP, time.monotonic())  # one tuple, so that the thread never sees half of a move
@@ -56,13 +62,33 @@ class Recorder:
         self._unmet = {rank - 1, rank + 1} & set(range(world_size))
         self._neighbours: dict[int, psutil.Process] = {}
         self._will_exit = False
-        self._trail = self._open_trail()
+        self._trail = os.open(os.devnull, os.O_WRONLY)
+        self._is_on_disk = False
+        if not is_early:
+            self._open(folder)
         self._catches_signals = not faulthandler.is_enabled()  # if it is, the user chose where those stacks go
         if self._catches_signals:
             faulthandler.enable(self._trail)
         self.write()
         self._thread = threading.Thread(target=self._run, name="lightning_safety recorder", daemon=True)
         self._thread.start()
+
+    @property
+    def alarm(self) -> Path:
+        """One file to look for, in place of every rank's record."""
+        return self.folder / "failed"
+
+    def settle(self, folder: Path) -> None:
+        """Go on in the folder that the ranks have agreed on."""
+        with self._lock:
+            if self._is_on_disk:
+                with suppress(OSError):
+                    self._remove_files()
+                    self.folder.rmdir()
+            self.is_early = False
+            self._open(folder)
+        self.until_the_end.enter_context(dumping_into(folder))
+        self.write()
 
     def move(self, phase: str, step: int, on_trail: bool = True) -> None:
         """Note progress."""
@@ -96,21 +122,32 @@ class Recorder:
             record, (phase, since) = self.record, self.position
             record.phase, record.idle, record.time = phase, time.monotonic() - since, time.time()
             record.collectives = progress()
+            record.gpu = gpu_state(nccl_status()) if self.device.type == "cuda" and record.idle >= BEAT else ""
             if not record.errors:
                 frame = sys._current_frames().get(self._training_thread) if record.idle >= record.interval else None
                 record.stack = _frames(traceback.walk_stack(frame))[::-1] if frame else []
             with suppress(*host_memory.UNREADABLE):
                 pool = host_memory.tightest_pool(self._cgroups)
                 record.memory = record.memory | {"host_used_gib": pool.used / GIB, "host_limit_gib": pool.limit / GIB}
-            with suppress(OSError):
-                record.write(self.folder)
+            if self.peers:
+                self.peers.share()
+            if not self._is_on_disk and (record.errors or record.stall):
+                self._open(self.folder.with_name((self.peers and self.peers.run_name) or self.folder.name))
+            if self._is_on_disk:
+                with suppress(OSError):
+                    record.write(self.folder)
 
     def everyone(self) -> list[Record]:
         """All ranks' records. This rank's comes from memory, since a full disk may be the very failure."""
         mine = self.record
+        found = [*records.read_run(self.folder), *(self.peers.records() if self.peers else ())]
+        newest = {record.rank: record for record in sorted(found, key=lambda record: record.time)}
         # After torchrun's restart, the folder may hold records from before it until every rank has begun again.
-        current = [record for record in records.read_run(self.folder) if record.time > mine.process_started]
-        return sorted([mine, *(record for record in current if record.rank != mine.rank)], key=lambda r: r.rank)
+        current = {rank: record for rank, record in newest.items() if record.time > mine.process_started}
+        return [record for _, record in sorted((current | {mine.rank: mine}).items())]
+
+    def hears_alarm(self) -> bool:
+        return os.access(self.alarm, os.F_OK) or bool(self.peers and self.peers.has_trouble)
 
     def is_saving_in_background(self) -> bool:
         """Whether another thread works on a checkpoint: our strategy's, or that of Lightning's ``AsyncCheckpointIO``.
@@ -146,8 +183,14 @@ class Recorder:
             self.record.batch = _shapes(self.batch) or self.record.batch
             if isinstance(error, RunStopped | Preempted):
                 self.record.stopped_for, self.record.blames = error.stop.cause, error.stop.ranks
+        if self.peers and self.position[0] == START_UP:
+            self.peers.call_the_roll()
         self.write()
         self._raise_alarm()
+        is_echo = any(item.cause == "network" and item.weight is Weight.ECHO for item in read_errors(self.record))
+        if self.peers and is_echo and not self.record.saw_die and (dead := self.peers.watch_for_dead_nodes()):
+            self.record.saw_die = dead
+            self.write()
         self._stop()
 
     def finish(self) -> None:
@@ -156,8 +199,7 @@ class Recorder:
             return
         self._stop()
         with suppress(OSError):
-            for suffix in ("json", "trail"):
-                (self.folder / f"rank{self.record.rank}.{suffix}").unlink()
+            self._remove_files()
             for earlier in self.folder.parent.iterdir():
                 if earlier < self.folder and earlier.is_dir() and not any(earlier.iterdir()):
                     earlier.rmdir()
@@ -170,28 +212,34 @@ class Recorder:
             self._stopped.set()
         self._thread.join()
         self.until_the_end.close()
+        if self.peers:
+            self.peers.close()
         self._cancel_exit()
         if self._catches_signals:
             faulthandler.disable()
         os.close(self._trail)
         self.batch = None
 
-    def _open_trail(self) -> int:
+    def _open(self, folder: Path) -> None:
+        self.folder, self._is_on_disk = folder, True
         try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            trail = os.open(self.folder / f"rank{self.record.rank}.trail", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
-            os.write(trail, b" " * records.POSITION_WIDTH + b"\n")
+            folder.mkdir(parents=True, exist_ok=True)
+            with (folder / f"rank{self.record.rank}.trail").open("wb") as trail:
+                os.dup2(trail.fileno(), self._trail, inheritable=False)  # faulthandler knows it by its number
+            os.write(self._trail, b" " * records.POSITION_WIDTH + b"\n")
         except OSError as error:
             log.warning("Rank %s will leave no crash record: %s", self.record.rank, error)
-            return os.open(os.devnull, os.O_WRONLY)
-        return trail
+
+    def _remove_files(self) -> None:
+        for suffix in ("json", "trail"):
+            (self.folder / f"rank{self.record.rank}.{suffix}").unlink()
 
     def _run(self) -> None:
         next_beat = time.monotonic() + self.record.interval
         try:
             while not self._stopped.wait(_GLANCE):
                 self._glance_at_neighbours()
-                if time.monotonic() >= next_beat:
+                if time.monotonic() >= next_beat and not self.record.errors:
                     next_beat = time.monotonic() + self.record.interval
                     self.write()
                     self.on_beat()
@@ -204,7 +252,7 @@ class Recorder:
 
     def _glance_at_neighbours(self) -> None:
         """Launchers kill the survivors as silently as the first rank died. Only a witness can tell them apart."""
-        for rank in list(self._unmet):
+        for rank in list(self._unmet) if self._is_on_disk else ():
             for record in records.read_all([self.folder / f"rank{rank}.json"], lambda _: None):
                 self._unmet.remove(rank)
                 if process := record.process():  # none if it runs on another host

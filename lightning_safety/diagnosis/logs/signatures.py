@@ -115,7 +115,10 @@ PHRASES: dict[tuple[str, Weight], list[str]] = {
         # The driver's other Xid numbers, such as 13, 31 and 43, are faults of the program.
         *(f"Xid (PCI * ): {code}," for code in (48, 64, 74, 79, 94, 95, 119, 120)),
     ],
+    ("network", ROOT): ["The hosts cannot connect to each other"],
+    ("network", DEATH): [f"Watchdog: no progress for # s; cut off: {word} {{ranks}}" for word in ("rank", "ranks")],
     ("network", OUTSIDE): [
+        "Watchdog: no progress for # s; out of touch",
         "Got completion from peer",
         "Got completion with error",
         "Got async event port error",
@@ -209,6 +212,9 @@ PHRASES: dict[tuple[str, Weight], list[str]] = {
         "can't start new thread",
         "pthread_create failed",
         "libgomp Thread creation failed",
+    ],
+    ("launch_config", DEATH): [
+        f"Watchdog: no progress for # s; never arrived: {word} {{ranks}}" for word in ("rank", "ranks")
     ],
     ("launch_config", SUSPECT): ["NCCL error in * invalid usage"],
     ("launch_config", OUTSIDE): [

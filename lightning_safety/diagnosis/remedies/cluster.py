@@ -63,6 +63,11 @@ REMEDIES = {
         ("no socket interface found",): (
             "NCCL_SOCKET_IFNAME names no interface of this node. Set it to one that `ip addr` lists, or unset it."
         ),
+        ("never arrived",): (
+            "Read that host's own log. If there is none, the launcher never started it, or the host is down. If the "
+            "script started there, it failed or was still busy before trainer.fit, or it cannot reach MASTER_ADDR. "
+            "Exclude a node that is named again."
+        ),
         ("gai error",): _HOST_NAME,
         ("clients joined", "Timed out initializing process group", "RendezvousTimeoutError"): (
             "Some ranks never came. Under SLURM, start the script with srun, with --ntasks-per-node equal to devices "
@@ -72,6 +77,14 @@ REMEDIES = {
         ("client socket has timed out",): _RENDEZVOUS,
     },
     "network": {
+        ("The hosts cannot connect to each other",): (
+            "On each host, set GLOO_SOCKET_IFNAME to an interface that the others can reach, or unset it to get the "
+            "one that reaches the rendezvous address. The firewall must allow all ports between the nodes."
+        ),
+        ("s; cut off:", "s; out of touch:"): (
+            "The link of that host went down, or the host did. Look at `ip link` and `dmesg` there, and at its port "
+            "of the switch. Exclude the node, and resume from the last checkpoint."
+        ),
         (
             "Unable to find address for",
             "Unable to find interface for",
@@ -108,6 +121,15 @@ REMEDIES = {
         ),
     },
     "hang": {
+        ("has not reached a collective that its host has queued",): (
+            "A kernel on that GPU does not end, so the stack shows only where its host came to wait. Look for an Xid "
+            "in that node's `dmesg`, and exclude the node if there is one or if it is named again. Otherwise "
+            "CUDA_LAUNCH_BLOCKING=1 makes the stack show the kernel."
+        ),
+        ("has fallen silent",): (
+            "That rank no longer writes its record: its process is stopped or holds the GIL, or its host froze, died "
+            "or lost its link. If the whole host is silent, exclude it and resume from the last checkpoint."
+        ),
         ("SeqNum=1",): (
             "The very first collective never ended. If the GPUs stood at 100%, they cannot reach each other: set "
             "NCCL_P2P_DISABLE=1 (the lasting cure is to turn off IOMMU or PCIe ACS), and between nodes set "
@@ -195,6 +217,10 @@ REMEDIES = {
         ),
     },
     "killed": {
+        ("there is no record of",): (
+            "That host probably died. If it is up, pass its folder and its log too. Otherwise exclude it, and resume "
+            "from the last checkpoint."
+        ),
         ("DataLoader worker * exited unexpectedly",): (
             "Run with num_workers=0 to see the worker's own error. If there is none, it lacked memory: lower "
             "num_workers, enlarge /dev/shm (--shm-size), or ask for more."

@@ -13,7 +13,7 @@ REMEDIES = {
             "login`), or set HF_TOKEN in the job. Check the name's spelling too."
         ),
         ("429 Client Error", "Too Many Requests"): f"The hub limits requests, and every rank makes its own. {_OFFLINE}",
-        ("couldn't connect to", "LocalEntryNotFoundError", "HTTPSConnectionPool"): _OFFLINE,
+        ("couldn't connect to", "from the Hub at", "LocalEntryNotFoundError", "HTTPSConnectionPool"): _OFFLINE,
         ("Repo id must be in the form", "Repo id must use", "is not a local folder and is not a valid model"): (
             "There is no such folder, so the path was taken for a name on the hub. Give an absolute path that exists "
             "on every node, or the model's exact name."

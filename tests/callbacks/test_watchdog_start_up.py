@@ -1,0 +1,126 @@
+"""The watchdog before the first batch, between nodes that share no disk, and on a GPU that is stuck."""
+
+import os
+import time
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from lightning_safety import FSDP2SafeStrategy, Watchdog
+from lightning_safety.callbacks import watchdog
+from lightning_safety.callbacks._shared import recorder
+from lightning_safety.callbacks._shared.recording import recorder_of
+from tests.callbacks import planted
+from tests.callbacks.planted import evidence, verdict
+from tests.diagnosis import logs
+from tests.support import ranks
+from tests.support.monitored import Regression
+
+LIMIT = 1.5
+
+
+def fit(folder, module, timeout=LIMIT, **options):
+    recorder.BEAT, watchdog.SHORTEST_STALL = 0.2, LIMIT
+    options = {"strategy": "ddp", "accelerator": "cpu", "max_epochs": 1, "use_distributed_sampler": False} | options
+    ranks.trainer(default_root_dir=folder, callbacks=[Watchdog(timeout)], **options).fit(module)
+
+
+def fit_without_rank_2(folder, timeout, group_timeout):
+    if os.environ["RANK"] != "2":
+        fit(folder, Regression(2), timeout, strategy=FSDP2SafeStrategy(timeout=group_timeout))
+
+
+@pytest.mark.parametrize(("timeout", "group_timeout"), [(LIMIT, 100), pytest.param(None, 4, marks=pytest.mark.slow)])
+def test_a_rank_that_never_arrives_is_named_at_either_timeout(timeout, group_timeout, tmp_path):
+    outcomes = ranks.launch(3, fit_without_rank_2, tmp_path, timeout, group_timeout, timeout=60)
+    assert [outcome.exitcode for outcome in outcomes] == [1, 1, 0]
+    assert verdict(tmp_path) == [("launch_config", [2])]
+    if timeout:
+        assert logs.verdict(outcomes[0].output + outcomes[1].output)[0] == ("launch_config", [2])
+
+
+class Preparing(Regression):
+    def __init__(self, work):
+        super().__init__(2)
+        self.prepare_data = work
+
+
+def fit_after(folder, work, timeout=LIMIT):
+    watchdog.UNFAMILIAR_STALL = LIMIT
+    fit(folder, Preparing(work), timeout)
+
+
+def download():
+    with Path("data").open("wb", buffering=0) as file:
+        for _ in range(40):
+            time.sleep(file.write(bytes(20_000)) and 0.1)
+
+
+@pytest.mark.slow
+def test_a_rank_that_hangs_before_any_hook_ends_the_job_and_is_named(tmp_path):
+    outcomes = ranks.launch(2, fit_after, tmp_path, planted.stall, timeout=60)
+    assert all(outcome.exitcode for outcome in outcomes)
+    assert verdict(tmp_path) == [("hang", [0])]
+    assert "in stall" in evidence(tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("work", "timeout"), [(download, LIMIT), (planted.pause, None)])
+def test_a_slow_start_up_is_reported_but_not_ended(work, timeout, tmp_path):
+    outcomes = ranks.launch(2, fit_after, tmp_path, work, timeout, timeout=60)
+    assert [outcome.exitcode for outcome in outcomes] == [0, 0]
+    assert "behind: rank 0" in outcomes[0].output + outcomes[1].output
+    assert not list(tmp_path.glob("crash_reports/*/*"))
+
+
+def fit_on_nodes(folder, module, **options):
+    """Each rank poses as a node with a disk of its own."""
+    rank, size = os.environ["RANK"], int(os.environ["WORLD_SIZE"])
+    os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE="1", GROUP_RANK=rank)
+    fit(folder / rank, module, 3, devices=1, num_nodes=size, **options)
+
+
+def stall_on_rank_1(module, step):
+    if (module.global_rank, step) == (1, 1):
+        planted.stall()
+
+
+@pytest.mark.slow
+def test_nodes_that_share_no_disk_name_the_one_behind(tmp_path):
+    outcomes = ranks.launch(2, fit_on_nodes, tmp_path, Regression(4, stall_on_rank_1), timeout=60)
+    assert "in stall_on_rank_1" in outcomes[0].output + outcomes[1].output
+    assert verdict(tmp_path / "0") == verdict(tmp_path) == [("hang", [1])]
+    assert "(node 1)" in evidence(tmp_path / "0")
+
+
+def pose_as_a_gpu(module, step):
+    """All hosts have queued collective 7. Every GPU but that of rank 1 has started it."""
+    if step == 1:
+        stages = {"enqueued": 7, "started": 6 if module.global_rank == 1 else 7, "completed": 6}
+        recorder.nccl_status = lambda: {"0": {f"last_{name}_collective": str(n) for name, n in stages.items()}}
+        recorder_of(module.trainer).device = torch.device("cuda")
+        planted.stall()
+
+
+def spin_one_gpu(module, step):
+    if step == 1:
+        if module.global_rank == 1:
+            torch.cuda._sleep(10**12)
+        dist.all_reduce(total := torch.ones(1, device="cuda"))
+        total.item()
+
+
+def fit_on_gpus(folder):
+    ranks.trainer(strategy="ddp", default_root_dir=folder, callbacks=[Watchdog(20)]).fit(Regression(4, spin_one_gpu))
+
+
+@pytest.mark.parametrize(
+    "is_real", [pytest.param(False, marks=pytest.mark.slow), pytest.param(True, marks=pytest.mark.gpu)]
+)
+def test_a_stuck_gpu_is_named_though_all_hosts_have_got_equally_far(is_real, tmp_path):
+    arguments = (fit_on_gpus, tmp_path) if is_real else (fit, tmp_path, Regression(4, pose_as_a_gpu), 3)
+    assert all(outcome.exitcode for outcome in ranks.launch(2, *arguments, timeout=90))
+    assert verdict(tmp_path) == [("hang", [1])]
+    assert "the GPU of rank 1 has not reached" in evidence(tmp_path)
