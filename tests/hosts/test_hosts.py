@@ -1,0 +1,140 @@
+"""Jobs on three hosts, whose names resolve to loopback. These need root: ``pytest -m hosts``."""
+
+import json
+import sys
+import time
+
+import pytest
+import torch
+
+from lightning_safety.diagnosis.sources import diagnose
+from tests.hosts import job
+from tests.hosts.network import Cluster
+from tests.support.parity import assert_same_update
+
+pytestmark = pytest.mark.hosts
+
+START = 240  # seconds for three hosts' imports, on a busy machine
+TIMEOUT = 8
+MINUTE = 60
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    cluster = Cluster(tmp_path)
+    try:
+        for _ in range(3):
+            cluster.add_host()
+        yield cluster
+    finally:
+        cluster.remove()
+
+
+def script(cluster, **settings):
+    return job.__file__, json.dumps({"scratch": str(cluster.scratch), "shared": str(cluster.shared)} | settings)
+
+
+def wait_for(cluster, mark, hosts):
+    def is_there():
+        assert all(host.launcher.poll() is None for host in hosts), cluster.logs
+        return all((cluster.shared / f"{mark}{host.index}").exists() for host in hosts)
+
+    cluster.wait_until(is_there, START)
+
+
+def train_for_ever(cluster, **settings):
+    cluster.torchrun(cluster.hosts, *script(cluster, epochs=-1, **settings))
+    wait_for(cluster, "training", cluster.hosts)
+    time.sleep(2)
+
+
+def assert_named(host, causes, paths):
+    first = diagnose(paths, print)[0]
+    assert (first.cause in causes, first.ranks) == (True, [host.index]), first
+    assert f"rank {host.index} on {host.name}" in first.evidence
+
+
+def folders(hosts):
+    """Each has that host's log and its crash records."""
+    return [host.folder for host in hosts]
+
+
+def records(hosts):
+    return [host.folder / "crash_reports" for host in hosts]
+
+
+def logs(hosts):
+    return [host.folder / "job.log" for host in hosts]
+
+
+def assert_one_processes_update(hosts, epochs):
+    plain = job.Task()
+    before, optimizer = {name: p.detach().clone() for name, p in plain.named_parameters()}, plain.configure_optimizers()
+    for epoch in range(epochs):
+        for batch in zip(*(tensor.split(job.BATCH) for tensor in job.rows(epoch)), strict=True):
+            optimizer.zero_grad()
+            plain.training_step(batch).backward()
+            optimizer.step()
+    for host in hosts:
+        assert_same_update(before, torch.load(host.folder / "weights.pt"), dict(plain.named_parameters()), 1e-4)
+
+
+def test_three_hosts_train_and_two_resume_as_one_process_would(cluster):
+    cluster.torchrun(cluster.hosts, *script(cluster))
+    assert cluster.statuses(cluster.hosts, START) == [0, 0, 0], cluster.logs
+    assert_one_processes_update(cluster.hosts, epochs=1)
+    assert not diagnose(folders(cluster.hosts), print)
+
+    two = cluster.hosts[:2]
+    cluster.torchrun(two, *script(cluster, epochs=2, resume=True))
+    assert cluster.statuses(two, START) == [0, 0], cluster.logs
+    assert_one_processes_update(two, epochs=2)
+
+
+def test_a_host_that_dies_is_named_even_without_its_disk(cluster):
+    *others, victim = cluster.hosts
+    train_for_ever(cluster)
+    victim.remove()
+    assert all(cluster.statuses(others, MINUTE))
+    for paths in (folders(cluster.hosts), folders(others), records(others)):
+        assert_named(victim, ["killed"], paths)
+    assert all(f"rank 2 on {victim.name}" in host.log for host in others), cluster.logs
+    assert_named(victim, ["killed"], logs(others))
+
+
+@pytest.mark.parametrize(
+    ("index", "settings"),
+    [(1, {"timeout": TIMEOUT}), (0, {"group_timeout": 2 * TIMEOUT})],
+    ids=["under the watchdog's timeout", "of the first host, under the strategy's timeout"],
+)
+def test_a_link_that_goes_down_ends_every_host_and_is_named(cluster, index, settings):
+    victim, others = cluster.hosts[index], [host for host in cluster.hosts if host.index != index]
+    train_for_ever(cluster, **settings)
+    victim.unplug()
+    assert all(cluster.statuses(cluster.hosts, max(settings.values()) + MINUTE))
+    for paths in (folders(cluster.hosts), records(cluster.hosts)):
+        assert_named(victim, ["network"], paths)
+    assert_named(victim, ["network", "hang"], folders(others))
+    if "timeout" in settings:
+        assert_named(victim, ["hang"], logs(cluster.hosts))
+
+
+def test_a_host_whose_script_never_arrives_is_named(cluster):
+    *others, victim = cluster.hosts
+    slurm = f"SLURM_JOB_NODELIST={','.join(host.name for host in cluster.hosts)}"
+    hangs_on_the_last = ["--no-python", "env", slurm, "sh", "-c", '[ "$RANK" = 2 ] && sleep 600; exec "$@"', "sh"]
+    cluster.torchrun(cluster.hosts, *hangs_on_the_last, sys.executable, *script(cluster, timeout=TIMEOUT))
+    wait_for(cluster, "imported", others)
+    assert all(cluster.statuses(others, TIMEOUT + MINUTE))
+    for paths in (folders(cluster.hosts), records(others), logs(others)):
+        assert_named(victim, ["launch_config"], paths)
+
+
+def test_a_host_whose_torchrun_never_starts_is_missed(cluster):
+    two = cluster.hosts[:2]
+    for host, seconds in zip(two, (2 * TIMEOUT, TIMEOUT), strict=True):  # a node gives its number only if it times out
+        cluster.torchrun([host], *script(cluster), nodes=3, options=[f"--rdzv-conf=timeout={seconds}"])
+    assert all(cluster.statuses(two, 2 * TIMEOUT + MINUTE))
+    first = diagnose(folders(two), print)[0]
+    assert first.cause == "launch_config"
+    assert "never arrived: node 2" in first.evidence
