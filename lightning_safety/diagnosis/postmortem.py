@@ -14,6 +14,7 @@ from lightning_safety.diagnosis.records import Record
 
 _LIBRARY = re.compile(r"[/\\](?:(?:site|dist)-packages|lib[/\\]python3[.\d]*|lightning_safety)[/\\]|^<")
 _DISTRIBUTED = re.compile(r"(?i:gloo|nccl|c10d)|torch[./\\](?:distributed|multiprocessing)")
+_WAITING = re.compile(r"(?:torch|utilities|lightning_safety)[/\\]distributed\b")
 _NEARLY_FULL = 0.95
 
 
@@ -87,9 +88,11 @@ def find_behind(records: list[Record]) -> list[int]:
         return stuck
     if (lagging := laggards({record.rank: record.collectives for record in records})) is not None:
         return lagging
-    # Without a collective between them, each rank is stuck by itself.
-    is_whole_job = bool(records) and len(records) == records[0].world_size
-    return [record.rank for record in records if record.idle >= record.interval] if is_whole_job else []
+    if not records or len(records) != records[0].world_size:
+        return []
+    # Each rank is stuck by itself, or waits in a call that is not counted, such as the barrier after prepare_data.
+    still = [record for record in records if record.idle >= record.interval]
+    return [r.rank for r in still if not _WAITING.search("".join(r.stack[-1:]))] or [record.rank for record in still]
 
 
 def stall(records: list[Record], behind: list[int], witness: Record) -> Evidence:
