@@ -46,9 +46,17 @@ def _counts() -> dict[int, tuple[float, int]]:
             if child.environ().get("LOCAL_RANK") in (None, os.environ.get("LOCAL_RANK")):  # not another rank
                 counts[child.pid] = sum(child.cpu_times()[:4]), _bytes_moved(str(child.pid))
     ours = {thread.native_id for thread in threading.enumerate() if thread.name.startswith("lightning_safety ")}
+    ours |= {thread.id for thread in process.threads() if _serves_the_store(thread.id)}
     seconds = sum(thread.user_time + thread.system_time for thread in process.threads() if thread.id in ours)
     moved = sum(_bytes_moved(f"self/task/{thread}") for thread in ours)
     return counts | {process.pid: (sum(process.cpu_times()[:4]) - seconds, _bytes_moved("self") - moved)}
+
+
+def _serves_the_store(thread: int) -> bool:
+    """On rank 0, it answers all the ranks that wait."""
+    with suppress(OSError):
+        return Path(f"/proc/self/task/{thread}/comm").read_text().startswith("pt_tcpstore")
+    return False
 
 
 def _bytes_moved(task: str) -> int:
