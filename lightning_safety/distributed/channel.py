@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from lightning_safety.compat.torch.distributed import collectives_begun, is_alive
 from lightning_safety.compat.torch.store import job_store
+from lightning_safety.diagnosis.flight import HOSTS_CHANNEL
 from lightning_safety.distributed.network import choose_interface, fresh_store
 
 _NEVER_SENT = 2**30  # a tag
@@ -22,7 +23,7 @@ class Channel:
     def __init__(self, timeout: timedelta) -> None:
         rank, size = dist.get_rank(), dist.get_world_size()
         choose_interface(fresh_store(job_store("channel"), rank, size, timeout), rank, size, timeout)
-        group = dist.new_group(backend="gloo", timeout=timeout)
+        group = dist.new_group(backend="gloo", timeout=timeout, group_desc=HOSTS_CHANNEL)
         self._group = weakref.ref(group)  # torch holds it until it is destroyed
         self.name = group.group_name
         self.begun: Counter[str] = Counter()  # the messages so far, by lane

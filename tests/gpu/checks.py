@@ -59,6 +59,12 @@ CHECKS = [
         ),
     ),
     Check("rollback", 200, pytest("callbacks/test_rollback.py", "callbacks/test_blame.py")),
+    Check(
+        "stuck_gpu",
+        120,
+        pytest("callbacks/test_watchdog_start_up.py::test_a_stuck_gpu_is_named_though_all_hosts_have_got_equally_far"),
+        alone=True,
+    ),
     Check("speed", 220, SPEED, small=["--tiny"], alone=True),
     Check("padded", 200, [*SPEED, "--workload=padded", *BEST], small=["--tiny"], alone=True),
     Check("packed", 200, [*SPEED, "--workload=packed", *BEST], small=["--tiny"], alone=True),

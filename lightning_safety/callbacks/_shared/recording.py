@@ -24,6 +24,7 @@ from lightning_safety.compat.lightning.loop.fetching import end_of_batch
 from lightning_safety.compat.lightning.namespaces import extends_both
 from lightning_safety.diagnosis import records
 from lightning_safety.diagnosis.redaction import redact
+from lightning_safety.report.writing import new_name
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +62,8 @@ class RecordingCallback(Callback):
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         open_journal(trainer, health_summary)
-        recorder_of(trainer)
+        if (recorder := recorder_of(trainer)).is_early:
+            recorder.settle(_folder(trainer))
 
     @override
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -76,6 +78,8 @@ class RecordingCallback(Callback):
             elif not isinstance(exception, GaveUp):  # the records to read are those of the attempt before
                 recorder_of(trainer).fail(exception)
                 self._after_failure(trainer, recorder_of(trainer), exception)
+            elif recorder := _recorders.get(trainer):
+                recorder.finish()
         except Exception as error:  # whatever is broken by now, our own trouble must not take the run's error's place
             log.warning("Rank %s could not report its failure: %r", trainer.global_rank, error)
         callbacks = trainer.callbacks  # type: ignore[attr-defined]
@@ -104,12 +108,11 @@ class RecordingCallback(Callback):
     on_validation_epoch_end = on_test_epoch_end = on_predict_epoch_end = _entering("the end of an evaluation")
 
 
-def recorder_of(trainer: Trainer) -> Recorder:
+def recorder_of(trainer: Trainer, is_early: bool = False) -> Recorder:
     """The recorder of the run under way, started if need be."""
     if trainer not in _recorders:
-        beginning = beginning_of(trainer)
-        folder = _reports(trainer) / (beginning.name if beginning else shared_name(trainer))
-        recorder = Recorder(folder, trainer.global_rank, trainer.world_size, trainer.strategy.root_device)
+        folder = _reports(trainer) / new_name() if is_early else _folder(trainer)
+        recorder = Recorder(folder, trainer.global_rank, trainer.world_size, trainer.strategy.root_device, is_early)
         recorder.record.layout, recorder.record.versions = _layout(trainer), _versions()
         recorder.until_the_end.enter_context(intercepted(trainer, "save_checkpoint", partial(_save, recorder, trainer)))
         recorder.until_the_end.enter_context(intercepted(*end_of_batch(trainer), partial(_stay, recorder)))
@@ -130,6 +133,11 @@ def _stay(recorder: Recorder, end_batch: Callable[[], None]) -> None:
     """A rank that has run out of evaluation batches runs no hooks, but it makes progress with the others."""
     end_batch()
     recorder.move(recorder.position[0], recorder.record.step)
+
+
+def _folder(trainer: Trainer) -> Path:
+    beginning = beginning_of(trainer)
+    return _reports(trainer) / (beginning.name if beginning else shared_name(trainer))
 
 
 def _reports(trainer: Trainer) -> Path:

@@ -11,9 +11,10 @@ import torch
 from torch import nn
 
 from lightning_safety.checkpoint.base import four_bit
+from lightning_safety.checkpoint.hf.hub import WEIGHTS_FILE
 from lightning_safety.checkpoint.hf.meta import on_meta
 from lightning_safety.checkpoint.hf.models import config_files, loaded_from
-from lightning_safety.checkpoint.hf.pretrained import WEIGHTS_FILE, _contents
+from lightning_safety.checkpoint.hf.pretrained import _contents
 from lightning_safety.checkpoint.hf.quantized import Folder
 from lightning_safety.checkpoint.hf.tokenizer import model_folder
 from lightning_safety.compat.bitsandbytes import Format

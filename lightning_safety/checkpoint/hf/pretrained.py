@@ -1,6 +1,5 @@
 """Loading a Hugging Face model without any rank holding all of it."""
 
-import json
 import logging
 import os
 import re
@@ -8,7 +7,6 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -16,6 +14,7 @@ from safetensors import SafetensorError, safe_open
 from torch import nn
 
 from lightning_safety.checkpoint.hf import quantized
+from lightning_safety.checkpoint.hf.hub import HUB_OPTIONS, at_one_commit, fill_cache, weight_files
 from lightning_safety.checkpoint.hf.stored import StoredParameter, read_as
 from lightning_safety.checkpoint.load import some
 from lightning_safety.compat.torch.regions import Region
@@ -28,8 +27,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-WEIGHTS_FILE = "model.safetensors"
-HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 PLACEMENT_OPTIONS = ("device_map", "max_memory", "offload_buffers", "offload_folder", "offload_state_dict")
 _streaming = ContextVar("streaming", default=False)
 
@@ -55,6 +52,7 @@ def from_pretrained(name_or_folder: str | os.PathLike, *, auto_class: Any = None
     from transformers import AutoConfig
 
     name = os.fspath(name_or_folder)
+    options = at_one_commit(name, options)
     dtype = options.pop("dtype", options.pop("torch_dtype", None)) or "auto"
     hub = {key: options[key] for key in (*HUB_OPTIONS, "trust_remote_code") if key in options}
     saved = options.get("config") or AutoConfig.from_pretrained(name, **hub)
@@ -64,7 +62,7 @@ def from_pretrained(name_or_folder: str | os.PathLike, *, auto_class: Any = None
     is_plain_or_4_bit = method in (None, quantization.FOUR_BITS)
     if _streaming.get() and not is_plain_or_4_bit and quantization.stays(settings, options.get("quantization_config")):
         raise ValueError(f"{name} would be quantized with {method}. {SUPPORTED}")
-    if _streaming.get() and is_plain_or_4_bit and (files := _weight_files(name, _hub_options(options))):
+    if _streaming.get() and is_plain_or_4_bit and (files := weight_files(name, options)):
         options = {key: options[key] for key in options if key not in PLACEMENT_OPTIONS}  # the strategy places weights
         options.pop("quantization_config", None)
         with torch.device("cpu"):
@@ -72,6 +70,7 @@ def from_pretrained(name_or_folder: str | os.PathLike, *, auto_class: Any = None
     if _streaming.get():
         reason = "has no safetensors files" if is_plain_or_4_bit else "is loaded with a quantization_config"
         log.warning(f"{name} {reason}, so every rank loads the whole model before it is sharded.")
+    fill_cache(name, options)
     model, report = auto_class.from_pretrained(
         name, output_loading_info=True, **{hf.dtype_argument(): dtype}, **options
     )
@@ -102,19 +101,6 @@ def _default_class(config: Any) -> Any:
 
 def _hub_options(options: Mapping[str, Any]) -> dict[str, Any]:
     return {key: options[key] for key in HUB_OPTIONS if key in options}
-
-
-def _weight_files(name: str, hub: Mapping[str, Any]) -> list[str]:
-    from transformers.utils import cached_file
-
-    with suppress(OSError):
-        return [str(cached_file(name, WEIGHTS_FILE, **hub))]
-    try:
-        index = Path(str(cached_file(name, f"{WEIGHTS_FILE}.index.json", **hub)))
-    except OSError:
-        return []
-    parts = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-    return [str(cached_file(name, part, **hub)) for part in parts]
 
 
 def _meta_model(

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts, noop_context_fn
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts, noop_context_fn
 
-from lightning_safety.compat.torch.autograd import ATTENTION_OPERATORS
+from lightning_safety.compat.torch.autograd import is_attention
 from lightning_safety.compat.torch.kernels import varlen
 from lightning_safety.compat.transformers.models import take_over_checkpointing
 from lightning_safety.parallel.options import Options
@@ -23,7 +23,12 @@ from lightning_safety.parallel.wrapping import Forward, Signature, Wrapper, arou
 
 def keep_attention() -> Any:
     """Only attention's results are kept. Those of matrix products are not safe to: fused kernels edit them in place."""
-    return create_selective_checkpoint_contexts([*ATTENTION_OPERATORS, varlen.OPERATOR])
+    return create_selective_checkpoint_contexts(_policy)
+
+
+def _policy(_context: Any, operator: Any, *_: Any, **__: Any) -> CheckpointPolicy:
+    is_kept = operator is varlen.OPERATOR or is_attention(operator)
+    return CheckpointPolicy.MUST_SAVE if is_kept else CheckpointPolicy.PREFER_RECOMPUTE
 
 
 def take_over_from_model(stack: Stack) -> None:
