@@ -53,6 +53,7 @@ MODELS = {
 FLAGS = {
     "tensor_parallel_size": "--tp-size={}",
     "context_parallel_size": "--cp-size={}",
+    "expert_parallel_size": "--ep-size={}",
     "sequence_parallel": "--sequence-parallel",
     "activation_checkpointing": "--enable-grad-ckpt",
     "fused_loss": "--fused-loss",
@@ -109,6 +110,7 @@ CPU_CASES += [
     Case(*TOYS[0], {"tensor_parallel_size": 2, "sequence_parallel": True}, devices=2, precision="32-true"),
     Case(*TOYS[1], FUSED | {"context_parallel_size": 2}, devices=2, precision="32-true"),
     Case(*TOYS[0], precision="32-true", lora_rank=8),
+    Case(*TOYS[2], {"expert_parallel_size": 2}, devices=2, precision="32-true"),
 ]
 
 

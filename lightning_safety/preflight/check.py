@@ -14,10 +14,12 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from lightning_safety.compat.transformers import quantization
 from lightning_safety.distributed.mesh import build_mesh
 from lightning_safety.parallel.options import Options
 from lightning_safety.parallel.plan.module import make_plan
 from lightning_safety.parallel.plan.summary import describe_stacks
+from lightning_safety.preflight.limits import fewest_ranks
 from lightning_safety.preflight.source import build_model, load_config, quietly
 from lightning_safety.preflight.tuning import Tuning
 from lightning_safety.preflight.verify import PROVED, name_layout, verify
@@ -35,13 +37,14 @@ def check(name: str, options: Options, tuning: Tuning, trust_remote_code: bool =
     """How the layout splits the model, and that it is exact. Unreadable input raises a ``ValueError``."""
     config = load_config(name, trust_remote_code)
     model = build_model(config, trust_remote_code)
-    tuning.apply(model, options.compute_dtype)
+    stored = quantization.stored_settings(config)
+    tuning.for_config(config).apply(model, options.compute_dtype)
     try:
         lines = describe_stacks(make_plan(model, options), options)
     except ValueError as refusal:
         raise NotProved(refusal) from None
 
-    if getattr(config, "quantization_config", None):
+    if stored and quantization.method(stored) != quantization.FOUR_BITS:
         lines.append("its stored weights are quantized, which the strategy refuses: load them dequantized")
     if (local := _on_few_ranks(options)) != options:
         lines.append(f"sizes checked for {name_layout(options)}; the twin runs on fewer ranks")
@@ -53,16 +56,20 @@ def check(name: str, options: Options, tuning: Tuning, trust_remote_code: bool =
 
 def _on_few_ranks(options: Options) -> Options:
     """The same kinds of split in the fewest parts. A factor of a size that divides the model divides it too."""
-    tensor, context = options.tensor_parallel_size, options.context_parallel_size
-    if tensor * context <= _MOST_RANKS:
+    if fewest_ranks(vars(options)) <= _MOST_RANKS:
         return options
-    factor = next((factor for factor in range(2, tensor + 1) if tensor % factor == 0), 1)
-    return replace(options, tensor_parallel_size=factor, context_parallel_size=min(context, 2))
+    tensor, experts = map(_least_factor, (options.tensor_parallel_size, options.expert_parallel_size))
+    context = max(2, experts) if options.context_parallel_size > 1 else 1  # the same ranks share out the experts
+    return replace(options, tensor_parallel_size=tensor, context_parallel_size=context, expert_parallel_size=experts)
+
+
+def _least_factor(size: int) -> int:
+    return next((factor for factor in range(2, size + 1) if size % factor == 0), 1)
 
 
 def _launch(model: nn.Module, options: Options) -> list[str]:
     """Rank 0's verdicts. The ranks are forked, so they share the imports, the model and any remote code."""
-    size = max(2, options.tensor_parallel_size * options.context_parallel_size)
+    size = max(2, fewest_ranks(vars(options)))
     forking = multiprocessing.get_context("fork")
     with tempfile.TemporaryDirectory() as folder:
         receiver, sender = forking.Pipe(duplex=False)

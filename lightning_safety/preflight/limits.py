@@ -7,7 +7,7 @@ import json
 import math
 import re
 import reprlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from typing import Any
 LAYOUT_FLAGS = {
     "tensor_parallel_size": "--tp-size",
     "context_parallel_size": "--cp-size",
+    "expert_parallel_size": "--ep-size",
     "sequence_parallel": "--sequence-parallel",
     "activation_checkpointing": "--enable-grad-ckpt",
     "cpu_offload": "--cpu-offload",
@@ -53,6 +54,11 @@ _NEVER_ZERO = re.compile(
 )
 # These map names, which may be any word, to something else.
 _NOT_SETTINGS = re.compile(r"(_map|_plan|2id|2label|quantization_config|compression_config)$")
+
+
+def fewest_ranks(layout: Mapping[str, Any]) -> int:
+    """Of a job with these fields of ``Options``. The context-parallel ranks can share out the experts too."""
+    return layout["tensor_parallel_size"] * math.lcm(layout["context_parallel_size"], layout["expert_parallel_size"])
 
 
 def read_local_config(model: str) -> dict[str, Any] | None:

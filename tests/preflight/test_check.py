@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import transformers
 from transformers import AutoConfig
 
 from lightning_safety.cli import main
@@ -58,6 +59,14 @@ def test_a_wide_model_is_proved_from_its_config_on_a_few_ranks(tmp_path):
 def test_other_layouts_are_proved(tmp_path, layout):
     status, output = check(saved(tmp_path, "gpt2"), *layout)
     assert (status, "verified" in output) == (0, True)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(transformers.__version__ < "5", reason="its experts are not stacked")
+def test_qlora_on_shared_out_experts_is_proved_on_a_few_ranks(tmp_path):
+    status, output = check(saved(tmp_path, "mixtral"), "--ep-size=8", "--cp-size=2", "--load-in-4bit")
+    assert status == 0
+    assert "is exact with context_parallel_size=2, expert_parallel_size=2" in output
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,15 @@ class ModelSize:
     bytes: int
 
 
+@dataclass(frozen=True)
+class Alternative:
+    """The job on more devices, or with LoRA or 4 bits."""
+
+    job: PlannedJob
+    fits: bool | None  # in any layout; None if that could not be found out
+    obstacle: str = ""
+
+
 @dataclass
 class Advice:
     model: ModelSize
@@ -29,14 +38,13 @@ class Advice:
     is_choice: bool
     largest_rows: int | None = None
     offers: list[Offer] = field(default_factory=list)
-    # If the GPUs alone cannot hold the job, the other jobs that were searched for, and whether each would fit.
-    alternatives: list[tuple[PlannedJob, bool]] = field(default_factory=list)
+    alternatives: list[Alternative] = field(default_factory=list)  # if the GPUs alone cannot hold the job
     cut_short: bool = False
 
 
 def choose_layout(source: str, job: PlannedJob, held: Mapping[str, Any], trust_remote_code: bool = False) -> Advice:
     """The best layouts for a job of one row, each with its largest micro-batch. All have the options in ``held``."""
-    with _opened(source, trust_remote_code) as (model, predict):
+    with _opened(source, job, trust_remote_code) as (model, job, predict):
         search = Search(predict, held)
         advice = Advice(model, search.begin(job), is_choice=True)
         _gather(advice, search, job)
@@ -47,7 +55,7 @@ def choose_layout(source: str, job: PlannedJob, held: Mapping[str, Any], trust_r
 
 def check_layout(source: str, job: PlannedJob, trust_remote_code: bool = False) -> Advice:
     """Predict the job's memory and, if that is too much, look for what would fit."""
-    with _opened(source, trust_remote_code) as (model, predict):
+    with _opened(source, job, trust_remote_code) as (model, job, predict):
         advice = Advice(model, predict(job), is_choice=False)
         if advice.prediction.fits:
             return advice
@@ -59,13 +67,13 @@ def check_layout(source: str, job: PlannedJob, trust_remote_code: bool = False) 
 
 
 @contextmanager
-def _opened(source: str, trust_remote_code: bool) -> Iterator[tuple[ModelSize, Predictor]]:
+def _opened(source: str, job: PlannedJob, trust_remote_code: bool) -> Iterator[tuple[ModelSize, PlannedJob, Predictor]]:
     with quietly():
         model = build_model(load_config(source, trust_remote_code), trust_remote_code)
         weights = list(model.parameters())
         size = ModelSize(type(model).__name__, sum(w.numel() for w in weights), sum(w.nbytes for w in weights))
         with predictor(model) as predict:
-            yield size, predict
+            yield size, replace(job, tuning=job.tuning.for_config(model.config)), predict
 
 
 def _gather(advice: Advice, search: Search, job: PlannedJob) -> None:
@@ -81,10 +89,13 @@ def _gather(advice: Advice, search: Search, job: PlannedJob) -> None:
         advice.offers.extend(islice(offers, _MOST_OFFERS - 1))
 
 
-def _alternatives(search: Search, job: PlannedJob) -> Iterator[tuple[PlannedJob, bool]]:
-    yield search.with_enough_devices(job)
+def _alternatives(search: Search, job: PlannedJob) -> Iterator[Alternative]:
+    with suppress(ValueError):  # the model's code fails in a layout for more devices
+        yield Alternative(*search.with_enough_devices(job))
     tunings = [] if job.tuning.lora_rank else [Tuning(USUAL_LORA_RANK)]
     tunings += [] if job.tuning.in_4bit else [job.tuning.quantized()]
     for other in (replace(job, tuning=tuning) for tuning in tunings):
-        with suppress(ValueError):  # PEFT is missing, or has no adapters for this model
-            yield other, search.fits_on_gpus(other)
+        try:
+            yield Alternative(other, search.fits_on_gpus(other))
+        except ValueError as error:  # a library is missing, or the model cannot be tuned so
+            yield Alternative(other, None, str(error))

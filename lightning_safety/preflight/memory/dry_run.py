@@ -30,6 +30,7 @@ class Shard(NamedTuple):
     size: int
     trained: bool
     copies: int  # of the parameters that it stands for
+    whole: int  # the size of all ranks' parts
 
 
 @dataclass
@@ -58,7 +59,9 @@ class DryRun:
         self._blocks = {self._model.get_submodule(name): count for name, count in counts.items()}
         self._copies = dict.fromkeys(self._model.parameters(), 1)
         self._copies |= {p: count for block, count in self._blocks.items() for p in block.parameters()}
-        self.shards = [Shard(local(p).nbytes, p.requires_grad, count) for p, count in self._copies.items()]
+        self.shards = [
+            Shard(local(p).nbytes, p.requires_grad, count, p.numel() * p.itemsize) for p, count in self._copies.items()
+        ]
         self.buffer_bytes = sum(buffer.nbytes for buffer in self._model.buffers()) + sum(
             buffer.nbytes * (count - 1) for block, count in self._blocks.items() for buffer in block.buffers()
         )

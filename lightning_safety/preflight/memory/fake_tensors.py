@@ -51,6 +51,10 @@ class FakeTensors(memory.TorchDispatchMode):
         reads_values = operator is not aten.index.Tensor and not _READ_VALUES.isdisjoint(operator.tags)
         if not fakes and (operator.is_view or reads_values or memory.only_writes(operator) or operator is memory.WAIT):
             return operator(*args, **kwargs)
+        if operator is memory.ALL_TO_ALL and not fakes and args[1] == args[2]:
+            return args[0].clone()  # the other ranks route their tokens as this one does
+        if operator is aten.scatter_add_.default and not isinstance(args[0], FakeTensor) and args[0].ndim == 1:
+            return args[0].add_(args[2].numel() // len(args[0]))  # a count of too many choices to be real
         if memory.only_writes(operator) or operator is memory.WAIT:
             return args[0] if operator.namespace != "fsdp" and isinstance(args[0], Tensor) else None
         if operator is memory.READ_NUMBER:

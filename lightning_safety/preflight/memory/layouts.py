@@ -1,6 +1,6 @@
 """The layouts that a search goes through, and the rule that ranks them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from itertools import product
 from math import gcd
@@ -9,17 +9,24 @@ from typing import Any
 from lightning_safety.parallel.options import Options
 from lightning_safety.preflight.memory.prediction import PlannedJob
 
-RULE = "least offloading, then fewest GPUs for one row (tensor before context parallelism), then no recomputation"
+RULE = (
+    "least offloading, then fewest GPUs for one row (tensor before context parallelism), then any experts shared out "
+    "(within a node first), then no recomputation"
+)
+_TENSOR, _CONTEXT, _EXPERTS = "tensor_parallel_size", "context_parallel_size", "expert_parallel_size"
 _CHECKPOINTING = (False, True, "offload")  # each needs less memory than the one before
 
 
-def cost(options: Options) -> tuple[int, ...]:
+def cost(job: PlannedJob) -> tuple[int, ...]:
     """``RULE`` as a key. It follows from what each option sends and computes again, and from no measured speed."""
+    options = job.options
     return (
         options.cpu_offload,
         options.activation_checkpointing == "offload",
         options.tensor_parallel_size * options.context_parallel_size,
         options.context_parallel_size,
+        options.expert_parallel_size == 1,
+        options.expert_parallel_size * options.tensor_parallel_size > job.ranks_per_node,
         bool(options.activation_checkpointing),
     )
 
@@ -31,24 +38,34 @@ def thrift(options: Options) -> int:
 
 def adds_to(options: Options, other: Options) -> bool:
     """Whether the layout has all that the other has."""
-    names = ("tensor_parallel_size", "context_parallel_size", "cpu_offload")
+    names = (_TENSOR, _CONTEXT, _EXPERTS, "cpu_offload")
     return thrift(options) >= thrift(other) and all(getattr(options, name) >= getattr(other, name) for name in names)
 
 
-def splits(job: PlannedJob, held: Mapping[str, Any], heads: int) -> Iterator[dict[str, int]]:
-    """The sizes worth trying, whether or not the model allows them. None is below the job's own."""
+def splits(
+    job: PlannedJob, held: Mapping[str, Any], heads: int, allowed: Callable[[dict[str, int]], Options | None]
+) -> Iterator[Options]:
+    """The splits of the ranks that are worth trying, of those that are ``allowed``. No size is below the job's own."""
+    least = {name: held.get(name, getattr(job.options, name)) for name in (_TENSOR, _CONTEXT, _EXPERTS)}
 
-    def sizes(name: str, among: int, most: int) -> list[int]:
-        if name in held:
-            return [held[name]]
-        least = getattr(job.options, name)
-        return [least, *(size for size in range(least + 1, most + 1) if among % size == 0)]
+    def sizes(name: str, among: int, most: int, others: dict[str, int]) -> list[int]:
+        larger = [] if name in held else [size for size in range(least[name] + 1, most + 1) if among % size == 0]
+        return [size for size in (least[name], *larger) if allowed(least | others | {name: size})]
 
     node = gcd(job.devices, job.ranks_per_node)
-    for tensor in sizes("tensor_parallel_size", node, node):  # too much traffic to leave a node
+    tensors = sizes(_TENSOR, node, node, {})  # too much traffic to leave a node
+    for tensor in tensors:
+        rest = job.devices // tensor
         # Context parallelism shares out the heads, and a rank gains little once it is down to one.
-        for context in sizes("context_parallel_size", job.devices // tensor, (2 * heads - 1) // tensor):
-            yield {"tensor_parallel_size": tensor, "context_parallel_size": context}
+        contexts = sizes(_CONTEXT, rest, (2 * heads - 1) // tensor, {_TENSOR: tensor})
+        experts = sizes(_EXPERTS, rest, rest, {_TENSOR: tensor})
+        within_node = max((size for size in experts if node % (size * tensor) == 0), default=experts[0])
+        is_extreme = tensor in (tensors[0], tensors[-1])  # the two are mixed only once the first is used up
+        for context, expert in product(
+            contexts if is_extreme else contexts[:1], {experts[0], within_node, experts[-1]}
+        ):
+            if options := allowed({_TENSOR: tensor, _CONTEXT: context, _EXPERTS: expert}):
+                yield options
 
 
 def with_savings(options: Options, held: Mapping[str, Any]) -> Iterator[Options]:

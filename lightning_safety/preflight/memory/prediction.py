@@ -82,9 +82,10 @@ class PlannedJob:
 
     def overhead(self, peak: float) -> float:
         """What a GPU holds beside tensors of this size."""
-        topology = self.options.topology(0, self.devices)
-        across_tensor = topology.world_size // topology.tensor_size if topology.tensor_size > 1 else 1
-        sizes = (topology.world_size, topology.world_size, across_tensor, topology.tensor_size, topology.context_size)
+        options, world = self.options, self.devices
+        sizes = [world, world, options.context_parallel_size]
+        for size in (options.tensor_parallel_size, options.expert_parallel_size):
+            sizes += [size, world // size] if size > 1 else []  # FSDP has a group across each of these
         return _CUDA_CONTEXT + _NCCL_GROUP * sum(size > 1 for size in sizes) + _ALLOCATOR_SLACK * peak
 
     def under(self, **options: Any) -> "PlannedJob":
@@ -99,6 +100,7 @@ class Prediction:
     passes: dict[str, int]  # a rank's tensors by purpose, at their peak in forward and backward
     update: dict[str, int]  # and in the optimizer's step
     is_forward: bool  # whether the first of those peaks is there
+    share: float  # of all weights' bytes, that a rank's shards are
     host: float  # of a node
     attention_rows: int | None  # the most that one attention call can take, if the fused kernels are used
 
@@ -192,6 +194,7 @@ class Predictor:
             {purpose: passes[purpose] for purpose in PURPOSES},
             {purpose: update[purpose] for purpose in PURPOSES},
             moment <= trace.forward_end,
+            sum(s.size * s.copies for s in dry_run.shards) / sum(s.whole * s.copies for s in dry_run.shards),
             job.ranks_per_node * (_HOST_PROCESS + offloaded),
             min(limits, default=None),
         )

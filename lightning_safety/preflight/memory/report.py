@@ -1,6 +1,7 @@
 """The answer of ``plan``, for people and for programs."""
 
 import json
+import textwrap
 from typing import Any
 
 from lightning_safety.parallel.options import Options
@@ -10,7 +11,7 @@ from lightning_safety.preflight.memory.layouts import RULE
 from lightning_safety.preflight.memory.prediction import GIB, PlannedJob, Prediction
 from lightning_safety.preflight.tuning import Tuning
 
-_RANKING = f"Ranked by {RULE}."
+_RANKING = textwrap.fill(f"Ranked by {RULE}.", 100)
 
 
 def as_json(advice: Advice) -> str:
@@ -26,7 +27,7 @@ def as_json(advice: Advice) -> str:
         "layouts": [_layout(offer.prediction) for offer in advice.offers],
         "ranking": RULE,
         "alternatives": [
-            {"flags": _changes(other, prediction.job), "fits": fits} for other, fits in advice.alternatives
+            {"flags": _changes(other.job, prediction.job), "fits": other.fits} for other in advice.alternatives
         ],
         "cut_short": advice.cut_short or (advice.is_choice and not all(offer.is_largest for offer in advice.offers)),
     }
@@ -45,7 +46,9 @@ def as_text(advice: Advice) -> str:
     lines = [
         f"{advice.model.title}, {advice.model.parameters:,} weights; micro-batch {job.rows} x {job.length:,} tokens",
         f"{job.devices} x {job.gpu_bytes / GIB:g} GiB = data {topology.data_size} x context "
-        f"{topology.context_size} x tensor {topology.tensor_size}",
+        f"{topology.context_size} x tensor {topology.tensor_size}"
+        + f", experts shared out over {topology.expert_size}"
+        * (topology.expert_size > 1),
         f"Assuming {', '.join(_assumptions(job))}.",
         "",
         f"Each GPU at its peak, in {prediction.phase}{whose} (GiB)",
@@ -67,10 +70,10 @@ def _choice(advice: Advice) -> list[str]:
         flags = " ".join(_flags(advice.prediction.job))
         start = "No layout that was tried fits" if advice.cut_short else "No layout fits"
         return [f"{start}, even with one row. The nearest miss is {flags}: {_shortfall(advice.prediction)}."]
-    start = "Layouts that fit"
-    if advice.alternatives:
-        start = "No layout fits on the GPUs alone. These fit with CPU offload, if the hosts have the memory"
-    lines = [f"{start}, the best first:"]
+    start = "Layouts that fit, the best first:"
+    if advice.alternatives or advice.cut_short:
+        start = "No layout fits on the GPUs alone. With CPU offload these do, if the hosts have the memory:"
+    lines = [start]
     for prediction, is_largest in advice.offers:
         rows = f"largest micro-batch {'' if is_largest else 'at least '}{prediction.job.rows}"
         lines += ["", f"  {_strategy(prediction.job.options)}", f"    {rows} ({_needs(prediction)})"]
@@ -99,12 +102,17 @@ def _alternatives(advice: Advice) -> list[str]:
     job, lines = advice.prediction.job, list[str]()
     if advice.alternatives:
         lines += ["", f"Would another job fit{' without CPU offload' * bool(advice.offers)}?"]
-    for other, fits in advice.alternatives:
-        if other.tuning == job.tuning:
-            change = "More devices" if fits else f"As many as {other.devices:,} devices"
+    for other in advice.alternatives:
+        if other.job.tuning == job.tuning:
+            change = "More devices" if other.fits else f"As many as {other.job.devices:,} devices"
         else:
-            change = "LoRA on a base in 4 bits" if other.tuning.in_4bit else "LoRA"
-        lines.append(f"  {change}: " + (f"yes, with {' '.join(_changes(other, job))}" if fits else "no"))
+            change = "LoRA on a base in 4 bits" if other.job.tuning.in_4bit else "LoRA"
+        answers = {
+            True: f"yes, with {' '.join(_changes(other.job, job))}",
+            False: "no",
+            None: f"unknown. {textwrap.shorten(other.obstacle, 200)}",
+        }
+        lines.append(f"  {change}: {answers[other.fits]}")
     return lines + ["The search ran out of time. Narrow it with the layout flags."] * advice.cut_short
 
 
@@ -112,7 +120,7 @@ def _assumptions(job: PlannedJob) -> list[str]:
     accumulation = "gradient accumulation" if job.accumulates else "no gradient accumulation"
     weights = "all weights trained and none quantized"
     if job.tuning.lora_rank:
-        base = "NF4 with double quantization" if job.tuning.in_4bit else str(job.options.compute_dtype).split(".")[1]
+        base = "4 bits" if job.tuning.in_4bit else str(job.options.compute_dtype).split(".")[1]
         weights = f"LoRA of rank {job.tuning.lora_rank} on all linear layers of a base in {base}"
     rows = "full rows of text" + " (so padding_free has nothing to drop)" * job.options.padding_free
     return [job.options.precision, job.optimizer.title, accumulation, weights, rows]

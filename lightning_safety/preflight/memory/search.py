@@ -7,19 +7,22 @@ is passed over if the dry run of another shows that it cannot fit, even if its f
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from math import floor, prod
+from functools import partial
+from itertools import islice
+from math import floor, lcm
 from typing import Any, NamedTuple
 
 from lightning_safety.parallel.loss.logits import Unfusable
 from lightning_safety.parallel.options import Options
-from lightning_safety.preflight.limits import MOST_ROWS
+from lightning_safety.preflight.limits import MOST_ROWS, fewest_ranks
 from lightning_safety.preflight.memory.layouts import adds_to, cost, splits, thrift, with_savings
 from lightning_safety.preflight.memory.prediction import PlannedJob, Prediction, Predictor
 
 # In the predictor's effort, of which a transformer's dry run takes 5,000 to 15,000, and a recurrent model's 20,000.
-_ENOUGH_FOR_MORE_OFFERS = 75_000
+_ENOUGH_FOR_ESSENTIALS = 65_000  # beyond it, no further offer is looked for, and no smaller number of devices
 _MOST_EFFORT = 115_000
 _MOST_DEVICES = 2**10  # that are suggested
+_MOST_TOKENS_AT_FIRST = 2**17
 
 
 class OutOfTime(Exception):
@@ -46,7 +49,7 @@ class Search:
         """The layouts that fit, best first. One that only adds to an earlier one has to hold more rows than that."""
         found: list[PlannedJob] = []
         for other in self._variants(job):
-            if found and self._predictor.effort > _ENOUGH_FOR_MORE_OFFERS:
+            if found and not self._has_time_to_spare:
                 return
             rows = max((each.rows + 1 for each in found if adds_to(other.options, each.options)), default=job.rows)
             if rows > (MOST_ROWS if chooses_rows else job.rows):
@@ -82,49 +85,58 @@ class Search:
         """Whether CPU offload is the user's own choice."""
         return self._held.get("cpu_offload", job.options.cpu_offload)
 
-    def fits_on_gpus(self, job: PlannedJob) -> bool:
-        """Whether any layout fits without CPU offload. Those that need least come first, as each rules out the rest."""
+    def fits_on_gpus(self, job: PlannedJob, tries: int | None = None) -> bool:
+        """Whether any layout fits without CPU offload. Those that need least come first, as each rules out others."""
         variants = [other for other in self._variants(job) if other.options.cpu_offload == self.must_offload(job)]
         variants.sort(key=lambda other: _likeliest_first(other.options))
-        return any(map(self._if_it_fits, variants))
+        possible = (other for other in variants if self._at_least(other) <= job.gpu_bytes)
+        outcomes: list[bool | ValueError] = []
+        for other in islice(possible, tries):
+            try:
+                outcomes.append(self._predict(other).fits)
+            except ValueError as error:  # the model's code fails in this layout
+                outcomes.append(error)
+            if outcomes[-1] is True:
+                return True
+        if outcomes and False not in outcomes and isinstance(failure := outcomes[0], ValueError):
+            raise failure  # a job that cannot run must not pass for too large
+        return False
 
     def with_enough_devices(self, job: PlannedJob) -> tuple[PlannedJob, bool]:
-        """The job on the fewest devices that hold it, or the most that do not: a part of a node, or whole nodes."""
-        node, least = job.devices_per_node, vars(job.options) | dict(self._held)
-        group = prod(size for name, size in least.items() if name.endswith("_size"))
+        """The job on few devices that hold it, or on the most that do not: a part of a node, or whole nodes."""
+        node, group = job.devices_per_node, fewest_ranks({**vars(job.options), **self._held})
         counts = [n for n in range(job.devices + group, _MOST_DEVICES + 1, group) if n % node == 0 or node % n == 0]
-        low, high = -1, 0
-        while high < len(counts) and not self.fits_on_gpus(replace(job, devices=counts[high])):
-            low, high = high, max(high + 1, min(2 * high + 1, len(counts) - 1))
-        if high == len(counts):
-            return replace(job, devices=max([job.devices, *counts])), False
-        with suppress(OutOfTime):
-            while (middle := (low + high) // 2) > low:
-                low, high = (low, middle) if self.fits_on_gpus(replace(job, devices=counts[middle])) else (middle, high)
-        return replace(job, devices=counts[high]), True
+        too_few = job
+        for count in (n for n in counts if (n // lcm(group, min(n, node))).bit_count() == 1):  # these shard evenly
+            if self.fits_on_gpus(enough := replace(job, devices=count)):
+                break
+            too_few = enough
+        else:
+            return too_few, False
+        while self._has_time_to_spare and (between := [n for n in counts if too_few.devices < n < enough.devices]):
+            middle = replace(job, devices=between[len(between) // 2])
+            too_few, enough = (too_few, middle) if self.fits_on_gpus(middle, tries=2) else (middle, enough)
+        return enough, True
+
+    @property
+    def _has_time_to_spare(self) -> bool:
+        return self._predictor.effort < _ENOUGH_FOR_ESSENTIALS
 
     def _variants(self, job: PlannedJob) -> list[PlannedJob]:
         """The job in each layout that the strategy accepts, best first."""
-        allowed = list(filter(None, (self._allowed(job, s) for s in splits(job, self._held, self._predictor.heads))))
-        # Tensor and context parallelism are mixed only once the first is used up.
-        tensor = [options.tensor_parallel_size for options in allowed]
-        fewest_context = min((options.context_parallel_size for options in allowed), default=1)
-        layouts = [
-            layout
-            for options in allowed
-            if options.context_parallel_size == fewest_context
-            or options.tensor_parallel_size in (min(tensor), max(tensor))
-            for layout in with_savings(options, self._held)
-        ]
-        return [replace(job, options=layout) for layout in sorted(layouts, key=cost)]
+        found = splits(job, self._held, self._predictor.heads, partial(self._allowed, job))
+        layouts = (layout for options in found for layout in with_savings(options, self._held))
+        return sorted((replace(job, options=layout) for layout in layouts), key=cost)
 
     def _allowed(self, job: PlannedJob, sizes: dict[str, int]) -> Options | None:
         """Sequence parallelism and the fused loss cost no speed, so they are on wherever they can be."""
         for sequence_parallel in (True, job.options.sequence_parallel):
-            with suppress(ValueError):
+            try:
                 other = job.under(**{"sequence_parallel": sequence_parallel, "fused_loss": True, **sizes, **self._held})
-                if self._predictor.accepts(other):
-                    return other.options
+            except ValueError:
+                continue
+            if self._predictor.accepts(other):
+                return other.options
         return None
 
     def _unfused_if_no_larger(self, prediction: Prediction) -> Prediction:
@@ -166,25 +178,38 @@ def _peak_from(known: Prediction, job: PlannedJob) -> float:
     new, old = job.options, known.job.options
     tensor = min(1, old.tensor_parallel_size / new.tensor_parallel_size)
     context = min(1, old.context_parallel_size / new.context_parallel_size)
-    saves_more = thrift(new) > thrift(old) or new.fused_loss > old.fused_loss
     sequence = 1 / new.tensor_parallel_size if new.sequence_parallel > old.sequence_parallel else tensor
-    tokens = 0 if saves_more else sequence * context * min(1, job.rows / known.job.rows)
-    shards = 0 if new.cpu_offload else known.job.devices / job.devices
-    shares = {"activations": tokens, "logits": tokens, "buffers": tensor}
+    experts = min(1, _holders_of_experts(old) / _holders_of_experts(new))  # whose gradients count as activations
+    sends_no_tokens = new.expert_parallel_size == 1 < old.expert_parallel_size
+    is_unlike = thrift(new) > thrift(old) or new.fused_loss > old.fused_loss or sends_no_tokens
+    tokens = 0 if is_unlike else min(sequence * context * min(1, job.rows / known.job.rows), experts)
+    is_sharded_alike = _shape_of_mesh(known.job) == _shape_of_mesh(job)  # if not, its shards may be more even
+    shards = 0 if new.cpu_offload else 1 if is_sharded_alike else 1 / job.devices / known.share
+    shares = {"activations": tokens, "logits": tokens, "buffers": min(tensor, experts)}
     moments = known.passes, known.update
     return max(sum(size * shares.get(purpose, shards) for purpose, size in moment.items()) for moment in moments)
+
+
+def _shape_of_mesh(job: PlannedJob) -> tuple[int, ...]:
+    return job.devices, job.options.tensor_parallel_size, job.options.expert_parallel_size
+
+
+def _holders_of_experts(options: Options) -> int:
+    return options.expert_parallel_size if options.expert_parallel_size > 1 else options.tensor_parallel_size
 
 
 def _rows_that_fill(last: Prediction, before: Prediction | None) -> int:
     """A step of the secant method, since the peak of forward and backward is nearly linear in the rows."""
     job, peak = last.job, sum(last.passes.values())
-    if before is None:
+    if before is None:  # a peak with few activations would suggest far too many rows, which take long to trace
         slope = (last.passes["activations"] + last.passes["logits"]) / job.rows
+        most = max(2 * job.rows, _MOST_TOKENS_AT_FIRST // job.length)
     else:
-        slope = (sum(before.passes.values()) - peak) / (before.job.rows - job.rows)
-    return floor(job.rows + (job.largest_peak - peak) / slope) if slope > 0 else 2 * job.rows
+        slope, most = (sum(before.passes.values()) - peak) / (before.job.rows - job.rows), MOST_ROWS
+    return min(floor(job.rows + (job.largest_peak - peak) / slope), most) if slope > 0 else 2 * job.rows
 
 
 def _likeliest_first(options: Options) -> tuple[int, ...]:
     order = (True, "offload", False)  # a dry run with offloading takes twice as long
-    return order.index(options.activation_checkpointing), -options.tensor_parallel_size, -options.context_parallel_size
+    sizes = options.tensor_parallel_size, options.context_parallel_size, options.expert_parallel_size
+    return order.index(options.activation_checkpointing), *(-size for size in sizes)

@@ -2,11 +2,13 @@
 
 import json
 import re
+import sys
 from dataclasses import replace
 from itertools import product
 
 import pytest
 import torch
+import transformers
 from transformers import AutoConfig, LlamaForCausalLM
 
 from benchmarks.memory_plan import Case, Training
@@ -95,6 +97,7 @@ def test_the_printed_lines_train_the_model(plan):
     assert ranks.run(2, train_with, lines, case) == [1, 1]
 
 
+@pytest.mark.slow
 def test_given_flags_are_held(plan, one_offer):
     status, answer = plan(ONE_LAYER, 4, 24, 4096, "--sequence-parallel", "--cp-size=2", "--padding-free")
     assert status == 0
@@ -104,6 +107,48 @@ def test_given_flags_are_held(plan, one_offer):
         "--fused-loss",
         "--padding-free",
     ]
+
+
+@pytest.mark.slow
+def test_qlora_fits_llama_70b_on_two_gpus_of_48_gb(plan, one_offer):
+    job = LLAMA_70B, 2, 45, 2048  # 48 GB are 45 GiB
+    status, answer = plan(*job, "--lora-rank=16", "--load-in-4bit")
+    assert (status, answer["strategy"]) == (0, "FSDP2SafeStrategy(activation_checkpointing=True, fused_loss=True)")
+    embeddings = 2 * 128256 * 8192
+    adapters = 80 * 16 * (4 * 8192 + 2 * (8192 + 1024) + 3 * (8192 + 28672))
+    packed = (70_553_706_496 - embeddings) * (1 / 2 + 1 / 64)  # a code for each weight, a scale for each 64
+    assert answer["breakdown"]["weights"] * 2**30 == pytest.approx((packed + 2 * embeddings + 4 * adapters) / 2, 0.01)
+    assert_offers_hold(plan, job, answer)
+
+
+def test_a_model_that_was_stored_in_4_bits_is_planned_so(plan):
+    config = models.config(quantization_config={"quant_method": "bitsandbytes", "load_in_4bit": True})
+    status, answer = plan(config, 2, 80, 16, "--micro-batch-size=1")
+    assert (status, answer["flags"]) == (0, ["--lora-rank", "16", "--load-in-4bit"])
+
+
+@pytest.mark.skipif(transformers.__version__ < "5", reason="its experts are not stacked")
+@pytest.mark.parametrize("flags", [[], ["--ep-size=8"]], ids=str)
+def test_a_rank_of_64_holds_a_64th_of_mixtral(plan, flags):
+    status, answer = plan(AutoConfig.for_model("mixtral"), 64, 80, 4096, "--micro-batch-size=1", *flags)
+    assert status == 0
+    assert answer["breakdown"]["weights"] * 2**30 == pytest.approx(4 * 46_702_792_704 / 64, rel=0.01)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(transformers.__version__ < "5", reason="its experts are not stacked")
+def test_experts_are_shared_out_within_a_node(plan, one_offer):
+    job = AutoConfig.for_model("mixtral"), 64, 80, 4096, "--devices-per-node=4"
+    _, answer = plan(*job)
+    assert answer["strategy"] == "FSDP2SafeStrategy(expert_parallel_size=4, fused_loss=True)"
+    assert_offers_hold(plan, job, answer)
+
+
+@pytest.mark.slow
+def test_a_missing_library_is_named_and_not_taken_for_a_no(plan, one_offer, monkeypatch):
+    monkeypatch.setitem(sys.modules, "peft", None)
+    assert "pip install peft" in plan(ONE_LAYER, 1, 80, 128, "--lora-rank=8")[1]
+    assert "LoRA: unknown. LoRA needs PEFT" in plan(ONE_LAYER, 1, 2, 128, as_json=False)[1]
 
 
 @pytest.mark.slow
@@ -138,7 +183,7 @@ def test_passing_layouts_over_loses_none_that_fits():
             assert max(search._peak_from(other, tight.job) for other in others) <= tight.peak
         predict.known.clear()
         predict.effort, memory = 0, sorted(p.needed for p in everything)[3]
-        best = min((p.job.options for p in everything if p.needed <= memory), key=cost)
+        best = min((p.job for p in everything if p.needed <= memory), key=cost).options
         offers = search.Search(predict, {}).offers(replace(job, gpu_bytes=memory), chooses_rows=False)
         assert next(offers).prediction.job.options == best
 
@@ -150,7 +195,8 @@ def test_where_nothing_fits_it_says_what_would(plan, one_offer):
     assert (status, answer["fits"], answer["layouts"], answer["largest_micro_batch_size"]) == (1, False, [], 0)
     assert answer["gpu_needed_gib"] > 9
     assert {"--offload-activations", "--cpu-offload"} <= set(answer["flags"])  # the nearest miss
-    devices, lora, *_ = answer["alternatives"]
+    devices, lora, qlora = answer["alternatives"]
+    assert qlora["flags"] == ["--lora-rank", "16", "--load-in-4bit"]
     assert (devices["fits"], lora) == (True, {"flags": ["--lora-rank", "16"], "fits": False})
     status, answer = plan(*job, *devices["flags"])
     assert (status, "--cpu-offload" in answer["flags"]) == (0, False)
@@ -161,6 +207,7 @@ def test_where_nothing_fits_it_says_what_would(plan, one_offer):
     [
         (ONE_LAYER, ["--tp-size=4"], "does not divide the number of ranks, 6"),
         (ONE_LAYER, ["--tp-size=3"], "does not divide LlamaForCausalLM's"),
+        (ONE_LAYER, ["--ep-size=2"], "LlamaForCausalLM has none"),
         (ONE_LAYER, ["--lora-rank=0"], "from 1 up to 4,096"),
         (models.config("gpt2"), [], "beyond an embedding table of 64"),
     ],
