@@ -11,6 +11,7 @@ import torch.distributed._tools.fake_collectives  # teaches fake tensors the col
 from torch import Tensor, nn
 from torch._guards import active_fake_mode
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.distributed.tensor import DTensor, debug
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
@@ -19,6 +20,7 @@ __all__ = ["FakeTensor", "FakeTensorMode", "TorchDispatchMode", "active_fake_mod
 
 READ_NUMBER = torch.ops.aten._local_scalar_dense.default
 WAIT = torch.ops._c10d_functional.wait_tensor.default
+ALL_TO_ALL = torch.ops._c10d_functional.all_to_all_single.default
 FSDP_NAMESPACES = ("fsdp", "c10d")  # our own collectives are the functional ones
 
 
@@ -30,6 +32,15 @@ def fake_ranks(world_size: int) -> Iterator[None]:
         yield
     finally:
         dist.destroy_process_group()
+        _forget_meshes()
+
+
+def _forget_meshes() -> None:
+    """DTensor's caches would hand a later job an equal mesh of this one, whose groups are gone."""
+    if hasattr(debug, "_clear_sharding_prop_cache"):
+        debug._clear_sharding_prop_cache()
+    else:  # older torch has one cache, in Python
+        DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache.cache_clear()
 
 
 @cache
