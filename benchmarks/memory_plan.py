@@ -19,6 +19,7 @@ from contextlib import redirect_stdout, suppress
 from dataclasses import dataclass, field
 from itertools import accumulate
 from pathlib import Path
+from statistics import mean
 
 import lightning as L
 import psutil
@@ -253,7 +254,9 @@ def compare_on_cpu():
     worst = 0.0
     for case in CPU_CASES:
         # The ranks hold the same, but the profiler misses what gloo's threads release, which can only add.
-        predicted, real = predict(case)["gpu_gib"], min(ranks.run(case.devices, peak_on_cpu, case))
+        # Experts that are shared out get unlike numbers of tokens, and the prediction is for an even share.
+        typical = mean if "expert_parallel_size" in case.layout else min
+        predicted, real = predict(case)["gpu_gib"], typical(ranks.run(case.devices, peak_on_cpu, case))
         worst = max(worst, abs(error := predicted / real - 1))
         print(f"| {case.name} | {1024 * predicted:.1f} | {1024 * real:.1f} | {error:+.1%} |")
     return worst

@@ -64,6 +64,7 @@ def test_other_layouts_are_proved(tmp_path, layout):
 @pytest.mark.slow
 @pytest.mark.skipif(transformers.__version__ < "5", reason="its experts are not stacked")
 def test_qlora_on_shared_out_experts_is_proved_on_a_few_ranks(tmp_path):
+    pytest.importorskip("bitsandbytes")
     status, output = check(saved(tmp_path, "mixtral"), "--ep-size=8", "--cp-size=2", "--load-in-4bit")
     assert status == 0
     assert "is exact with context_parallel_size=2, expert_parallel_size=2" in output

@@ -111,6 +111,7 @@ def test_given_flags_are_held(plan, one_offer):
 
 @pytest.mark.slow
 def test_qlora_fits_llama_70b_on_two_gpus_of_48_gb(plan, one_offer):
+    pytest.importorskip("bitsandbytes")
     job = LLAMA_70B, 2, 45, 2048  # 48 GB are 45 GiB
     status, answer = plan(*job, "--lora-rank=16", "--load-in-4bit")
     assert (status, answer["strategy"]) == (0, "FSDP2SafeStrategy(activation_checkpointing=True, fused_loss=True)")
@@ -122,6 +123,7 @@ def test_qlora_fits_llama_70b_on_two_gpus_of_48_gb(plan, one_offer):
 
 
 def test_a_model_that_was_stored_in_4_bits_is_planned_so(plan):
+    pytest.importorskip("bitsandbytes")
     config = models.config(quantization_config={"quant_method": "bitsandbytes", "load_in_4bit": True})
     status, answer = plan(config, 2, 80, 16, "--micro-batch-size=1")
     assert (status, answer["flags"]) == (0, ["--lora-rank", "16", "--load-in-4bit"])
