@@ -85,11 +85,9 @@ class ShardsWithBase(Shards):
     def _in_module(self, key: str, target: Tensor) -> Share:
         entry, region = self._excluded[key], local_region(target)
         weight = self._weights.get(entry.weight)
-        if (
-            not isinstance(weight, Tensor)
-            or weight.is_meta
-            or (weight.shape, local_region(weight)) != (entry.shape, region)
-        ):
+        if not isinstance(weight, Tensor) or weight.is_meta:
+            return MISSING
+        if weight.shape != entry.shape or local_region(weight) != region:
             return MISSING
         self._reads[key] = lambda: entry.cast(local(weight))
         return share_of(self._reads[key](), region)
@@ -123,9 +121,8 @@ class ShardsWithBase(Shards):
             return f"{start}, and these cannot be read: {files}. Put the base back there, or a link to it."
         here = "what is there now" if files.source.name == source.name else str(files.source)
         return (
-            f"{start}, and {here} is another base: it differs in {entry.stored_name}. Use the "
-            "base that the checkpoint was trained on. To put an adapter on another one, export the checkpoint and load "
-            "the adapter with PEFT."
+            f"{start}, and {here} is another base: it differs in {entry.stored_name}. Use the base that the checkpoint "
+            "was trained on. To put an adapter on another one, export the checkpoint and load the adapter with PEFT."
         )
 
 

@@ -1,9 +1,7 @@
 """The files that a model was loaded from, and how to read a weight from them again."""
 
-import json
-import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +9,11 @@ import torch
 from torch import nn
 
 from lightning_safety.checkpoint.base import four_bit
-from lightning_safety.checkpoint.hf.hub import WEIGHTS_FILE
+from lightning_safety.checkpoint.hf.hub import weight_files
 from lightning_safety.checkpoint.hf.meta import on_meta
 from lightning_safety.checkpoint.hf.models import config_files, loaded_from
 from lightning_safety.checkpoint.hf.pretrained import _contents
 from lightning_safety.checkpoint.hf.quantized import Folder
-from lightning_safety.checkpoint.hf.tokenizer import model_folder
 from lightning_safety.compat.bitsandbytes import Format
 from lightning_safety.compat.torch.regions import Region
 from lightning_safety.compat.transformers import weights as hf
@@ -41,10 +38,14 @@ class SourceFiles:
     """Raises an ``OSError`` or a ``ValueError`` if they cannot be read. Only with ``may_fetch`` is the Hub asked."""
 
     def __init__(self, source: Source, may_fetch: bool = False) -> None:
-        folder = model_folder(source.name, source.revision, ["model*.safetensors*"], may_fetch)
-        is_cached = folder != Path(source.name) and re.fullmatch("[0-9a-f]{40}", folder.name)
-        self.source = Source(source.name, folder.name, source.config) if is_cached else source
-        self._files = _weight_files(folder)
+        name, options = source.name, {"revision": source.revision, "local_files_only": not may_fetch}
+        if Path(name).is_absolute() and not Path(name).is_dir():
+            raise FileNotFoundError("there is no such folder on this machine")
+        self._files = list(map(Path, weight_files(name, options)))
+        if not self._files:
+            raise FileNotFoundError("there are no safetensors files")
+        # The Hub's cache names each folder after its commit.
+        self.source = source if Path(name).is_dir() else replace(source, revision=self._files[0].parent.name)
         self._stamps = self._stamp()
         stored = {key: entry for file in self._files for key, entry in _contents(str(file)).items()}
         self._folder, model = Folder(stored), on_meta(source.config)
@@ -86,11 +87,3 @@ def sourced_models(module: nn.Module) -> Iterator[tuple[Source, Any, dict[str, s
             own = (name for name, _ in model.named_parameters(remove_duplicate=False))
             names = {f"{path}.{name}".lstrip("."): hf.without_adapters(name) for name in own}
             yield Source(**origin, config=config_files(model)["config.json"]), model, names
-
-
-def _weight_files(folder: Path) -> list[Path]:
-    if (folder / WEIGHTS_FILE).is_file():
-        return [folder / WEIGHTS_FILE]
-    if not (index := folder / f"{WEIGHTS_FILE}.index.json").is_file():
-        raise FileNotFoundError(f"{folder} has no safetensors files")
-    return [folder / part for part in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]

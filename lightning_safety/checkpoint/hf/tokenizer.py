@@ -39,7 +39,7 @@ def _read(model: Mapping[str, Any]) -> dict[str, bytes]:
     source = model.get("source") or {"name": base, "revision": None}
     if not source["name"]:
         raise ValueError("the checkpoint does not say where the model came from")
-    folder = model_folder(source["name"], source["revision"], ["config.json", *_FILES], may_fetch=True)
+    folder = _folder(**source)
     if not (files := [file for pattern in _FILES for file in folder.glob(pattern) if file.is_file()]):
         raise ValueError(f"there is none in {source['name']}")
     if config := (model.get("base") or model)["files"].get("config.json"):
@@ -49,8 +49,7 @@ def _read(model: Mapping[str, Any]) -> dict[str, bytes]:
     return {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}
 
 
-def model_folder(name: str, revision: str | None, patterns: list[str], may_fetch: bool) -> Path:
-    """The folder of that name, or the one in the Hub's cache, with the files that match."""
+def _folder(name: str, revision: str | None) -> Path:
     from huggingface_hub import snapshot_download
 
     if (folder := Path(name)).is_dir():
@@ -58,7 +57,7 @@ def model_folder(name: str, revision: str | None, patterns: list[str], may_fetch
     if folder.is_absolute():
         raise FileNotFoundError(f"the model came from {name}, which is not on this machine")
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, local_files_only=not may_fetch))
+        return Path(snapshot_download(name, revision=revision, allow_patterns=["config.json", *_FILES]))
     except Exception as error:  # the Hub's client passes on those of its HTTP library
         raise OSError(f"{name} could not be fetched ({type(error).__name__})") from error
 
