@@ -66,7 +66,8 @@ def from_pretrained(name_or_folder: str | os.PathLike, *, auto_class: Any = None
         options = {key: options[key] for key in options if key not in PLACEMENT_OPTIONS}  # the strategy places weights
         options.pop("quantization_config", None)
         with torch.device("cpu"):
-            return _meta_model(name, files, auto_class, saved.architectures, dtype, settings, options).train()
+            model = _meta_model(name, files, auto_class, saved.architectures, dtype, settings, options)
+        return hf.note_revision(model, hub.get("revision")).train()
     if _streaming.get():
         reason = "has no safetensors files" if is_plain_or_4_bit else "is loaded with a quantization_config"
         log.warning(f"{name} {reason}, so every rank loads the whole model before it is sharded.")
@@ -77,7 +78,7 @@ def from_pretrained(name_or_folder: str | os.PathLike, *, auto_class: Any = None
     _require_weights(name, model, saved.architectures, report["missing_keys"])
     if method == quantization.FOUR_BITS and not model.hf_quantizer.pre_quantized:
         quantized.mark_loaded_experts(model, quantization.as_object(settings))
-    return model.train()
+    return hf.note_revision(model, hub.get("revision")).train()
 
 
 @contextmanager

@@ -139,6 +139,12 @@ def loaded_revision(config: Any) -> str | None:
     return getattr(config, "_commit_hash", None)
 
 
+def note_revision(model: Any, revision: str | None) -> Any:
+    """For ``loaded_revision``, in every release. No config.json gets this field."""
+    model.config._commit_hash = revision or loaded_revision(model.config)
+    return model
+
+
 def save_parameters() -> dict[str, inspect.Parameter]:
     """Those of ``save_pretrained``, whose order and defaults change between releases."""
     from transformers import PreTrainedModel
