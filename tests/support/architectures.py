@@ -146,20 +146,17 @@ def summed_loss(model, rows):
 
 def plain_update(model, steps=1, rate=RATE):
     """Each weight's change in SGD steps on the mean loss over all labels. The model stays as it was."""
-    changes = {name: torch.zeros_like(p) for name, p in model.named_parameters()}
-    model = copy.deepcopy(model)
+    before, model = dict(model.named_parameters()), copy.deepcopy(model)
     watch_calls(
         model, {}, lambda _: None, builds_masks=True
     )  # keeps packed documents apart, which test_packing.py checks by itself
+    optimizer = torch.optim.SGD(model.parameters(), rate)
     for _ in range(steps):
         losses, counts = zip(*(summed_loss(model, rows) for rows in batches(model)), strict=True)
         (sum(losses) / sum(counts)).backward()
-        for name, parameter in model.named_parameters():
-            if parameter.grad is not None:
-                changes[name] -= rate * parameter.grad
-                parameter.data -= rate * parameter.grad
-        model.zero_grad()
-    return changes
+        optimizer.step()
+        optimizer.zero_grad()
+    return {name: (parameter - before[name]).detach() for name, parameter in model.named_parameters()}
 
 
 class Module(L.LightningModule):

@@ -1,11 +1,13 @@
 """FSDP2 itself, and the weights as it needs them: with the right dtype, the right device, and rank 0's values."""
 
+import math
 from collections.abc import Collection, Iterable, Iterator, Sequence, Set
 from itertools import pairwise
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from lightning_utilities.core.rank_zero import rank_zero_warn
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
@@ -22,6 +24,8 @@ from lightning_safety.parallel.plan.module import Plan
 from lightning_safety.parallel.runtime.root import Root
 from lightning_safety.parallel.transforms.precision import needs_master_weight
 from lightning_safety.parallel.transforms.quantize import check_quantized
+
+_MOST_EXCESS, _LARGE = 1.25, 2**24  # a stack of more weights that is shared out less evenly is worth a warning
 
 
 def check_weights(module: nn.Module, mesh: Mesh) -> None:
@@ -111,7 +115,17 @@ def _stacked_weights(unit: nn.Module) -> Iterator[nn.Parameter]:
 
 def _even_dim(weight: nn.Parameter, ranks: int) -> int:
     """FSDP would pad a few experts to the number of ranks, and leave most ranks nothing. It pads no other dimension."""
-    return next((dim for dim, size in enumerate(local(weight).shape) if size % ranks == 0), 0)
+    shape = local(weight).shape
+    if even := [dim for dim, size in enumerate(shape) if size % ranks == 0]:
+        return even[0]
+    if (excess := math.ceil(shape[0] / ranks) * ranks / shape[0]) > _MOST_EXCESS and shape.numel() > _LARGE:
+        fits = [count for count in range(1, 2 * ranks) if any(size % count == 0 for size in shape)]
+        nearest = [*[count for count in fits if count < ranks][-1:], *[count for count in fits if count > ranks][:1]]
+        rank_zero_warn(
+            f"{ranks} ranks divide no dimension of stacked experts of {tuple(shape)}, so some of them hold "
+            f"{excess:.1f} times an even share. Shard the experts over {' or '.join(map(str, nearest))} ranks instead."
+        )
+    return 0
 
 
 def _from_rank_zero(tensor: Tensor, mesh: Mesh) -> Tensor:

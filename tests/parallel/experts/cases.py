@@ -1,6 +1,7 @@
 """Mixtures of experts at toy size, and a launch for many cases."""
 
 from functools import partial
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -11,6 +12,9 @@ from tests.support import models, parity, ranks
 
 EP = {"expert_parallel_size": 2}
 STACKS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+HAS_INTERFACE = find_spec("transformers.integrations.moe") is not None
+
+needs_interface = pytest.mark.skipif(not HAS_INTERFACE, reason="this transformers has no experts interface")
 
 mixtral = partial(models.model, "mixtral")
 gpt_oss = partial(models.model, "gpt_oss", num_experts_per_tok=2)
@@ -23,8 +27,8 @@ def experts_of(model):
 
 def run(size, cases):
     """Each case is a function that all ranks call."""
-    if not experts_of(mixtral()):
-        pytest.skip("this transformers has no experts interface")
+    if not HAS_INTERFACE:
+        pytest.skip(needs_interface.kwargs["reason"])
     ranks.run(size, _run, cases)
 
 

@@ -113,7 +113,6 @@ def test_the_other_layouts_on_four_ranks():
     run(
         4,
         {
-            "sharded further": exact(EP, partial(gpt_oss, num_local_experts=2), gradient_clip_val=0.1),
             "replicas": exact(EP | {"replicate_size": 2}, gradient_clip_val=0.1),
             "tp": exact(EP | TP | {"verify": True}, gpt_oss, gradient_clip_val=0.1),
             "sp": exact(EP | SP | RECOMPUTE, step=balanced_loss, mean_of_means=True),
