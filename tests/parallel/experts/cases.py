@@ -11,6 +11,7 @@ from lightning_safety.compat.experts import has_experts_interface
 from tests.support import models, parity, ranks
 
 EP = {"expert_parallel_size": 2}
+QUICK = {"verify": False, "timeout": 60}
 STACKS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
 HAS_INTERFACE = find_spec("transformers.integrations.moe") is not None
 
@@ -40,8 +41,7 @@ def _run(cases):
 
 def three_steps(options, build=mixtral, kind="right", **settings):
     count = parity.data_ranks(options)[1] * settings.get("accumulate_grad_batches", 1)
-    options = {"verify": False, "timeout": 60} | options
-    return parity.assert_parity(options, build=build, rows=models.rows(6 * count, kind=kind), **settings)
+    return parity.assert_parity(QUICK | options, build=build, rows=models.rows(6 * count, kind=kind), **settings)
 
 
 def exact(options, build=mixtral, **settings):

@@ -60,11 +60,15 @@ def compiled(options):
     assert graphs
 
 
-def half_precision(precision):
+def half_precision(layout):
     """Rounding tips some routers' ties, so the reference is the same run without expert parallelism."""
     before = parity.whole_weights(mixtral())
-    trained = [three_steps(options, precision=precision, tolerance=1) for options in (EP, {})]
+    trained = [three_steps(options, precision="bf16-mixed", tolerance=1) for options in (EP | layout, layout)]
     parity.assert_same_update(before, *(parity.whole_weights(each.model) for each in trained), tolerance=0.15)
+
+
+def test_in_bf16():
+    run(2, {"recomputed": partial(half_precision, RECOMPUTE)})
 
 
 def never_waits_for_the_choices():
@@ -86,7 +90,7 @@ def test_beside_the_other_options():
             "selective": exact(EP | {"activation_checkpointing": "selective", "fused_loss": True}, kind="packed"),
             "padding_free": exact(EP | {"padding_free": True, "verify": True}),
             "an idle loop over experts": exact(EP, partial(lopsided, eager), optimizer=DECAYING),
-            "bf16-mixed": partial(half_precision, "bf16-mixed"),
+            "bf16, cp": partial(half_precision, CP),
             "compile": partial(compiled, EP | RECOMPUTE),
             "tensor parallelism alone": partial(with_nan_in_new_memory, never_waits_for_the_choices),
         },

@@ -5,12 +5,23 @@ from functools import partial
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import default_collate
 
 from lightning_safety.distributed.sync_check import RanksOutOfStep
-from tests.parallel.experts.cases import EP, STACKS, adapted, experts_of, mixtral, run
+from tests.parallel.experts.cases import (
+    EP,
+    QUICK,
+    STACKS,
+    adapted,
+    experts_of,
+    mixtral,
+    needs_interface,
+    run,
+    three_steps,
+)
 from tests.strategies.test_evaluation import Generating, continuation
-from tests.support import models, parity
+from tests.support import models, parity, ranks
 from tests.support.layouts import RECOMPUTE, TP
 
 
@@ -25,14 +36,14 @@ def unevenly(options, build=mixtral):
     plans = {2: [(1, 1), (0, 0), (1, 1), (2, 2), (2, 1), (1, 1)], 4: [(1, 1), *[(0, 0)] * 4, (2, 2), (1, 1), (2, 1)]}
     plan = plans[parity.data_ranks(options)[1]]
     rows = [row | {"calls": torch.tensor(plan[index // 2])} for index, row in enumerate(models.rows(2 * len(plan)))]
-    options = options | {"verify": False, "timeout": 60, "loss_weighting": "batch"}
+    options = options | QUICK | {"loss_weighting": "batch"}
     parity.assert_parity(options, build=build, rows=rows, step=as_often_as_the_batch_says, mean_of_means=True)
 
 
 def generating():
     rank = int(os.environ["RANK"])
     batch = {"prompt": models.rows(2, kind="full")[rank]["input_ids"][None], "lengths": [[2], [4, 3]][rank]}
-    module, trainer = Generating(mixtral()), parity.trainer(EP | RECOMPUTE | {"verify": False, "timeout": 60})
+    module, trainer = Generating(mixtral()), parity.trainer(EP | RECOMPUTE | QUICK)
     trainer.fit(module, parity.loader([default_collate(models.rows())] * 2), parity.loader([batch]))
     plain = mixtral().eval()
     plain.load_state_dict(parity.whole_weights(module.model))
@@ -41,6 +52,19 @@ def generating():
 
 def test_ranks_that_run_the_model_unequally_often_in_training_and_in_generation():
     run(2, {"recomputed": partial(unevenly, EP | RECOMPUTE), "generate": generating})
+
+
+def generates_first(model, batch):
+    """A rank that has begun to generate serves the forward that the last steps led the others to expect."""
+    if batch.pop("generates")[0]:
+        model.eval().generate(batch["input_ids"][:1, :3], max_new_tokens=2, do_sample=False)
+        model.train()
+    return parity.model_loss(model, batch)
+
+
+def with_a_late_generation():
+    rows = [row | {"generates": index == 20} for index, row in enumerate(models.rows(24))]
+    parity.assert_parity(EP | RECOMPUTE | QUICK, build=mixtral, rows=rows, step=generates_first)
 
 
 def only_the_last_norm_of_a_block_is_trained():
@@ -59,6 +83,7 @@ def test_with_adapters_frozen_blocks_and_more_ranks():
         2,
         {
             "kept": partial(unevenly, EP),
+            "generating": with_a_late_generation,
             "on attention": partial(unevenly, EP | RECOMPUTE, adapted),
             "on experts": partial(unevenly, EP | RECOMPUTE, on_experts),
             "frozen": partial(unevenly, EP | RECOMPUTE, only_the_last_norm_of_a_block_is_trained),
@@ -68,7 +93,7 @@ def test_with_adapters_frozen_blocks_and_more_ranks():
 
 
 def fails(error, words, build, step):
-    trainer = parity.trainer(EP | {"verify": False, "timeout": 60})
+    trainer = parity.trainer(EP | QUICK)
     with pytest.raises(error, match=words):
         trainer.fit(parity.Task(build(), step), parity.loader([default_collate(models.rows(2))]))
 
@@ -111,3 +136,24 @@ def differentiated_twice(model, batch):
 )
 def test_what_cannot_be_served_is_named_on_every_rank(case):
     run(2, {"it": partial(fails, *case)})
+
+
+def with_its_own_checkpoints():
+    model = mixtral()
+    for block in model.model.layers:
+        block.mlp.forward = partial(checkpoint, block.mlp.forward, use_reentrant=False)
+    return model
+
+
+def evenly_and_then_unevenly():
+    three_steps(EP, with_its_own_checkpoints)
+    print("exact while even", flush=True)
+    unevenly(EP, with_its_own_checkpoints)
+
+
+@pytest.mark.slow
+@needs_interface
+def test_a_checkpoint_of_the_users_that_a_serving_rank_cannot_follow_is_named():
+    sender, _ = ranks.launch(2, evenly_and_then_unevenly)
+    assert "exact while even" in sender.output
+    assert "experts is recomputed by a checkpoint of your own" in sender.error

@@ -23,7 +23,7 @@ from lightning_safety.parallel.plan.block import BlockPlan
 from lightning_safety.parallel.plan.structure import Stack
 from lightning_safety.parallel.runtime.session import Runtime
 from lightning_safety.parallel.runtime.writes import check_none_written
-from lightning_safety.parallel.transforms.experts.dispatch import Dispatcher, Terms
+from lightning_safety.parallel.transforms.experts.dispatch import Dispatcher, Offer, Round
 from lightning_safety.parallel.transforms.experts.weights import OwnExperts
 from lightning_safety.parallel.transforms.recompute import is_recomputed
 from lightning_safety.parallel.wrapping import Arguments, Forward, Signature, wrap
@@ -31,6 +31,10 @@ from lightning_safety.parallel.wrapping import Arguments, Forward, Signature, wr
 _NOT_ONCE = (
     "{} did not run exactly once in a forward of its block. With expert_parallel_size the ranks meet there, so each "
     "must call it once, if need be with no tokens. Or train without expert_parallel_size."
+)
+_OWN_CHECKPOINT = (
+    "{} is recomputed by a checkpoint of your own, but a rank that skipped this forward serves its tokens, and cannot "
+    "know of that. Use activation_checkpointing=True instead, or run the model equally often on every rank."
 )
 
 
@@ -48,7 +52,7 @@ class SharedExperts:
         self._signature = Signature(self._own.base)
         self._dispatcher = Dispatcher(mesh.expert, self._own.held, options.compute_dtype)
         self._is_recomputed = partial(is_recomputed, plan.block, stack, self._state, options)
-        self._calls = 0
+        self._calls, self._servers_do_not_recompute = 0, False  # as of the last forward
 
         runtime.lockstep.services[plan.block] = partial(self._serve, self._unit.forward)
         wrap(self._unit, torch.compiler.disable(self._route))  # its sizes depend on the routing
@@ -71,29 +75,39 @@ class SharedExperts:
     def _route(self, inner: Forward, *args: Any, **kwargs: Any) -> Tensor:
         if self._calls and not in_backward():
             raise ValueError(_NOT_ONCE.format(self._name))
+        if self._servers_do_not_recompute and in_backward():
+            raise ValueError(_OWN_CHECKPOINT.format(self._name))
         self._calls += 1
         given = self._signature.named(args, kwargs)
         hidden, choices, weights = (given[name] for name in self._signature.names[:3])
         tensor = self._mesh.tensor
         if tensor.size == 1 or (self._on_chunks and self._state.length is not None):
-            return self._dispatcher.route(inner, hidden, choices, weights, self._terms())
+            return self._send(inner, hidden, choices, weights)
         # The tensor-parallel ranks have the same tokens, so each sends a part of them.
-        mine = [local_chunk(pad(each, 0, tensor.size), 0, tensor) for each in (hidden, choices, weights)]
-        output = self._dispatcher.route(inner, mine[0], mine[1], mine[2], self._terms())
-        return all_gather(output, 0, tensor)[: len(hidden)]
+        mine = (local_chunk(pad(each, 0, tensor.size), 0, tensor) for each in (hidden, choices, weights))
+        return all_gather(self._send(inner, *mine), 0, tensor)[: len(hidden)]
+
+    def _send(self, experts: Forward, hidden: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
+        needs_gradient = hidden.requires_grad and torch.is_grad_enabled()
+        offer = Offer(self._adapters(), hidden.shape[-1], needs_gradient, in_backward() or self._is_recomputed())
+        agreed = self._dispatcher.agree(choices, offer)
+        self._servers_do_not_recompute = agreed.has_servers and not agreed.is_recomputed
+        return self._dispatcher.route(experts, agreed, hidden, choices, weights)
 
     def _serve(self, experts: Forward, token: Tensor, trained: Tensor) -> Tensor:
         """The inside of a dummy forward. ``token`` stands for the block's input, and ``trained`` for its weights."""
 
+        def agree() -> Round:
+            return self._dispatcher.agree(token.new_zeros(0), Offer(self._adapters()))
+
         def run(start: Tensor) -> Tensor:
-            served = self._dispatcher.serve(experts, self._mesh.device, self._terms())
+            served = self._dispatcher.serve(experts, agree() if in_backward() else agreed)
             return (start + served.sum()).sin()  # it saves its input, so backward begins by recomputing, as a block's
 
         (token,) = fsdp.enter(self._unit, token)
-        if self._is_recomputed():
-            return fsdp.leave(self._unit, checkpoint(run, token + trained, use_reentrant=False))
-        return fsdp.leave(self._unit, run(token + trained))
+        agreed, start = agree(), token + trained
+        result = checkpoint(run, start, use_reentrant=False) if agreed.is_recomputed else run(start)
+        return fsdp.leave(self._unit, result)
 
-    def _terms(self) -> Terms:
-        adapters = list(map(adapter_state, self._own.adapters))
-        return Terms(in_backward() or self._is_recomputed(), checksum(repr(adapters)) if adapters else 0)
+    def _adapters(self) -> int:
+        return checksum(repr(list(map(adapter_state, self._own.adapters))))

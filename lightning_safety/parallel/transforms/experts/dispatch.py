@@ -27,20 +27,25 @@ _RECOMPUTING = (
 )
 
 
-class Terms(NamedTuple):
-    """What the ranks of a round must have in common."""
-
-    is_recomputed: bool
-    adapters: int  # a checksum
-
-
-class _Header(NamedTuple):
+class Offer(NamedTuple):
     """What a rank tells each of the others, beside its counts."""
 
-    is_recomputed: int
-    adapters: int
-    width: int  # of a token, or 0 from a rank that has none to send and only serves
-    needs_gradient: int
+    adapters: int  # a checksum of their state
+    width: int = 0  # of a token, or 0 from a rank that has none to send and only serves
+    needs_gradient: bool = False
+    is_recomputed: bool = False
+
+
+class Round(NamedTuple):
+    """What the ranks have agreed on. A rank that only serves does as the others do."""
+
+    sent: list[int]  # the tokens for each rank
+    received: list[int]
+    counts: Tensor  # of those received, by sender and expert
+    width: int  # 0 if all ranks only serve
+    needs_gradient: bool
+    is_recomputed: bool
+    has_servers: bool
 
 
 @dataclass(frozen=True)
@@ -49,40 +54,47 @@ class Dispatcher:
     held: int  # the experts of each rank
     dtype: torch.dtype  # in which tokens travel
 
-    def route(self, experts: Forward, hidden: Tensor, choices: Tensor, weights: Tensor, terms: Terms) -> Tensor:
-        """What all experts together would return, given the forward of this rank's own."""
-        total, flat = self.held * self.group.size, choices.flatten().long()
+    def agree(self, choices: Tensor, offer: Offer) -> Round:
+        """The first all-to-all, and the one wait for the device: the others need their sizes on the host."""
+        size, flat = self.group.size, choices.flatten().long()
+        total = self.held * size
         counts = flat.new_zeros(total + 1).scatter_add_(0, flat.clamp(max=total), torch.ones_like(flat))
-        order = flat.argsort(stable=True)  # a choice of no expert comes last, and stays here
-        returned = self._round(experts, hidden[order // choices.shape[-1]], counts[:total], terms)
-        rows = returned.new_zeros(len(flat), returned.shape[-1]).index_copy_(0, order[: len(returned)], returned)
+        fields = torch.tensor([offer] * size, dtype=flat.dtype, device="cpu").to(flat.device, non_blocking=True)
+        told = torch.cat([counts[:total].view(size, self.held), fields], 1)
+        heard = all_to_all(told, 0, 0, self.group)
+        tables = torch.stack([told, heard]).tolist()
+        sent, received = ([sum(row[: self.held]) for row in table] for table in tables)
+        offers = [Offer(*row[self.held :]) for row in tables[1]]
+        senders = [each for each in offers if each.width]
+        if senders and len({each.adapters for each in offers}) > 1:
+            raise RanksOutOfStep(_UNLIKE.format(_ADAPTERS))
+        if len({each.is_recomputed for each in senders}) > 1:
+            raise RanksOutOfStep(_UNLIKE.format(_RECOMPUTING))
+        _, width, needs_gradient, is_recomputed = map(max, zip(*offers, strict=True))
+        counts = heard[:, : self.held]
+        return Round(sent, received, counts, width, needs_gradient > 0, is_recomputed > 0, len(senders) < size)
+
+    def route(self, experts: Forward, agreed: Round, hidden: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
+        """What all experts together would return, given the forward of this rank's own."""
+        order = choices.flatten().argsort(stable=True)[: sum(agreed.sent)]  # a choice of no expert stays here
+        returned = self._exchange(experts, agreed, hidden[order // choices.shape[-1]].to(self.dtype))
+        rows = returned.new_zeros(choices.numel(), returned.shape[-1]).index_copy_(0, order, returned)
         return (rows.unflatten(0, choices.shape) * weights.unsqueeze(-1)).sum(1).to(hidden.dtype)
 
-    def serve(self, experts: Forward, device: torch.device, terms: Terms) -> Tensor:
+    def serve(self, experts: Forward, agreed: Round) -> Tensor:
         """Take part without tokens. The result is empty, but backward must pass through it."""
-        counts = torch.zeros(self.held * self.group.size, dtype=torch.int64, device=device)
-        return self._round(experts, torch.zeros(0, 0, device=device), counts, terms)
+        nothing = agreed.counts.new_zeros(0, agreed.width, dtype=self.dtype)
+        return self._exchange(experts, agreed, nothing) if agreed.width else nothing
 
-    def _round(self, experts: Forward, rows: Tensor, counts: Tensor, terms: Terms) -> Tensor:
-        """``rows`` are sorted by expert, and ``counts`` says how many each expert gets."""
-        group, header = self.group, _Header(*terms, rows.shape[-1], rows.requires_grad)
-        fields = torch.tensor([header] * group.size, dtype=counts.dtype, device="cpu")
-        told = torch.cat([counts.view(group.size, self.held), fields.to(counts.device, non_blocking=True)], 1)
-        heard = all_to_all(told, 0, 0, group)
-        tables = torch.stack([told, heard]).tolist()  # the one wait for the device: an all-to-all needs its sizes
-        sent, received = ([sum(row[: self.held]) for row in table] for table in tables)
-        headers = [_Header(*row[self.held :]) for row in tables[1]]
-        _check_alike(headers)
-        if not (width := max(each.width for each in headers)):
-            return rows
-
-        rows = rows[: sum(sent)].to(self.dtype).view(sum(sent), width)
-        if any(each.needs_gradient for each in headers) and not rows.requires_grad:
+    def _exchange(self, experts: Forward, agreed: Round, rows: Tensor) -> Tensor:
+        """``rows`` are sorted by expert."""
+        if agreed.needs_gradient and not rows.requires_grad:
             rows = rows.detach().requires_grad_()  # backward's all-to-all needs every rank
-        tokens = all_to_all_rows(rows, sent, received, group)
-        numbers = torch.arange(self.held, device=tokens.device).repeat(group.size)
-        choices = numbers.repeat_interleave(heard[:, : self.held].flatten(), output_size=len(tokens))
-        return all_to_all_rows(_apply(experts, tokens, choices).to(self.dtype), received, sent, group)
+        tokens = all_to_all_rows(rows, agreed.sent, agreed.received, self.group)
+        numbers = torch.arange(self.held, device=tokens.device).repeat(self.group.size)
+        choices = numbers.repeat_interleave(agreed.counts.flatten(), output_size=len(tokens))
+        results = _apply(experts, tokens, choices).to(self.dtype)
+        return all_to_all_rows(results, agreed.received, agreed.sent, self.group)
 
 
 def _apply(experts: Forward, tokens: Tensor, choices: Tensor) -> Tensor:
@@ -90,10 +102,3 @@ def _apply(experts: Forward, tokens: Tensor, choices: Tensor) -> Tensor:
     if not len(tokens):  # without a row, the result may be cut off from the graph, and this rank from backward
         return _apply(experts, torch.cat([tokens, tokens.new_zeros(1, tokens.shape[1])]), choices.new_zeros(1))[:0]
     return experts(tokens, choices[:, None], tokens.new_ones(len(tokens), 1))
-
-
-def _check_alike(headers: list[_Header]) -> None:
-    if len({each.adapters for each in headers}) > 1:
-        raise RanksOutOfStep(_UNLIKE.format(_ADAPTERS))
-    if len({each.is_recomputed for each in headers}) > 1:
-        raise RanksOutOfStep(_UNLIKE.format(_RECOMPUTING))
