@@ -1,9 +1,9 @@
 """transformers' experts interface, and the adapters that PEFT's ``target_parameters`` puts around such experts."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 _MARKS = ("config", "has_bias", "is_transposed", "num_experts")  # the first three are the interface's own
 SHARE_SETTINGS = ("num_experts", "fan_in_fan_out")  # all attributes that change for a share of the experts
@@ -31,6 +31,21 @@ def layers_of(experts: Any) -> Iterator[Any]:
     yield experts
     if "parameter_name" in vars(experts):
         yield from layers_of(experts.base_layer)
+
+
+def adapted_parameters(module: nn.Module) -> set[tuple[nn.Module, str]]:
+    """The owner and the name of each parameter that such a wrapper adapts, be it the experts' or a router's."""
+    chains = (list(layers_of(part)) for part in module.modules())
+    return {(chain[-1], chain[0].parameter_name) for chain in chains if len(chain) > 1}
+
+
+def as_buffers(tensors: Mapping[tuple[nn.Module, str], Tensor]) -> dict[tuple[nn.Module, str], Any]:
+    """Attributes with which these tensors stand in for adapted parameters. A wrapper can take over no plain one."""
+    tables: dict[tuple[nn.Module, str], Any] = {}
+    for (owner, name), tensor in tensors.items():
+        del tables.setdefault((owner, "_parameters"), dict(owner._parameters))[name]
+        tables.setdefault((owner, "_buffers"), dict(owner._buffers))[name] = tensor
+    return tables
 
 
 def adapter_factors(wrapper: Any) -> tuple[list[nn.Module], list[nn.Module]]:

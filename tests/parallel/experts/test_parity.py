@@ -23,6 +23,7 @@ from tests.parallel.test_compile import record_graphs
 from tests.support import parity
 from tests.support.layouts import CP, OFFLOAD, RECOMPUTE, SP, TP
 
+WITH_ROUTERS = [*STACKS, "mlp.gate.weight"]
 DECAYING = partial(torch.optim.SGD, lr=0.1, momentum=0.9, weight_decay=0.1)
 
 
@@ -106,6 +107,7 @@ def test_lora_on_attention_and_on_the_experts():
         {
             "attention": exact(EP | RECOMPUTE, adapted),
             "experts": exact(EP | RECOMPUTE | {"verify": True}, partial(adapted, parameters=STACKS)),
+            "routers too, tp alone": exact(SP | {"verify": True}, partial(adapted, parameters=WITH_ROUTERS)),
             "one transposed expert each": exact(EP, partial(adapted, one_each, (), STACKS)),
         },
     )
@@ -120,6 +122,6 @@ def test_the_other_layouts_on_four_ranks():
             "replicas": exact(EP | {"replicate_size": 2}, gradient_clip_val=0.1),
             "tp": exact(EP | TP | {"verify": True}, gpt_oss, gradient_clip_val=0.1),
             "sp": exact(EP | SP | RECOMPUTE, step=balanced_loss, mean_of_means=True),
-            "sp and cp": exact(EP | SP | CP, partial(adapted, qwen2_moe, parameters=STACKS)),
+            "sp and cp": exact(EP | SP | CP, partial(adapted, qwen2_moe, parameters=WITH_ROUTERS)),
         },
     )

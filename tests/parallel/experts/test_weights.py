@@ -13,7 +13,18 @@ from lightning_safety.checkpoint.hf.export import export
 from lightning_safety.parallel.four_bit.marks import mark_model
 from tests.checkpoint import test_pretrained as loading
 from tests.checkpoint import test_save_pretrained as saving
-from tests.parallel.experts.cases import EP, STACKS, adapted, exact, experts_of, gpt_oss, mixtral, run, three_steps
+from tests.parallel.experts.cases import (
+    EP,
+    STACKS,
+    adapted,
+    exact,
+    experts_of,
+    gpt_oss,
+    mixtral,
+    needs_interface,
+    run,
+    three_steps,
+)
 from tests.strategies.test_optimizers import train_and_resume
 from tests.support import models, parity, training
 from tests.support.layouts import RECOMPUTE, TP
@@ -57,6 +68,7 @@ def moves_a_third_of_the_bytes():
 
 
 @pytest.mark.slow
+@needs_interface
 def test_on_four_ranks(tmp_path):
     mixtral(num_local_experts=2).save_pretrained(tmp_path / "stored")
     lora = saving.lora("q_proj", target_parameters=STACKS)
