@@ -35,6 +35,14 @@ CHECKS = [
             "parallel/test_padding_free.py::test_half_precision_on_the_kernel",
         ),
     ),
+    Check(
+        "experts",
+        200,
+        pytest(
+            "parallel/experts/test_parity.py",
+            "parallel/experts/test_uneven_ranks.py",
+        ),
+    ),
     Check("compile", 200, pytest("gpu/compiler.py")),
     Check(
         "float8",
@@ -71,6 +79,7 @@ CHECKS = [
     Check(
         "float8_speed", 400, ["benchmarks/float8.py", "--rounds=2"], small=["--tiny"], alone=True, needs=("torchao",)
     ),
+    Check("experts_speed", 220, ["-m", "benchmarks.experts", "layers", "--rounds=2"], small=["--tiny"], alone=True),
     Check("offload", 150, pytest("parallel/test_long_context.py")),
     Check("long", 220, ["benchmarks/long_context.py"], small=["--tiny"], alone=True),
 ]

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
+from lightning_safety.compat.experts import adapted_parameters, as_buffers
 from lightning_safety.distributed.collectives import all_gather, all_reduce, local_chunk, reduce_scatter
 from lightning_safety.distributed.mesh import Group, Mesh
 from lightning_safety.parallel.plan.block import BlockPlan
@@ -56,6 +57,7 @@ def split_weights(plan: BlockPlan, left_out: Set[nn.Parameter], mesh: Mesh) -> W
         if parameter not in left_out and not isinstance(parameter, DTensor)  # as expert parallelism's are
     }
     divided = [slot for slot, parameter in slots.items() if parameter in summed]
+    adapted = adapted_parameters(plan.block) & slots.keys()
     distributed = {parameter: _distribute(parameter, dims.get(parameter), mesh) for parameter in slots.values()}
     for (module, name), parameter in slots.items():
         setattr(module, name, distributed[parameter])
@@ -73,6 +75,7 @@ def split_weights(plan: BlockPlan, left_out: Set[nn.Parameter], mesh: Mesh) -> W
         for weights in together.values():
             tensors.update(zip(weights, _LocalParts.apply(mesh.tensor, *weights.values()), strict=True))
         tensors |= {slot: tensors[slot] / mesh.tensor.size for slot in divided}
+        tensors |= as_buffers({slot: tensors.pop(slot) for slot in adapted})
         with standing_in(tensors):
             return inner(*args, **kwargs)
 
