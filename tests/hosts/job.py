@@ -50,6 +50,10 @@ def rows(epoch):
 def main(scratch, shared, strategy="fsdp2_safe", epochs=1, resume=False, timeout=None, group_timeout=1800):
     rank, nodes, shared = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), Path(shared)
     (shared / f"imported{rank}").touch()
+    if strategy == "ddp":  # it stands in for NCCL, which finds its own way; the callbacks' gloo must too
+        os.environ["GLOO_SOCKET_IFNAME"] = "eth0"
+        torch.distributed.init_process_group("gloo")
+        del os.environ["GLOO_SOCKET_IFNAME"]
     trainer = L.Trainer(
         accelerator="cpu",
         devices=1,

@@ -91,6 +91,12 @@ def test_three_hosts_train_and_two_resume_as_one_process_would(cluster):
     assert_one_processes_update(two, epochs=2)
 
 
+def test_the_callbacks_find_the_other_hosts_under_ddp(cluster):
+    cluster.torchrun(cluster.hosts, *script(cluster, strategy="ddp"))
+    assert cluster.statuses(cluster.hosts, START) == [0, 0, 0], cluster.logs
+    assert_one_processes_update(cluster.hosts, epochs=1)
+
+
 def test_a_host_that_dies_is_named_even_without_its_disk(cluster):
     *others, victim = cluster.hosts
     train_for_ever(cluster)
