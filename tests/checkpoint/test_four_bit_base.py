@@ -55,7 +55,9 @@ def after_training(folder, load, out, lora):
     assert flop_model(module) == flop_model(plain)
 
     parity.trainer(SP | UNPROVED).validate(module, parity.loader([TOKENS]), verbose=False)
-    assert module.generated.equal(plain.generate(input_ids=TOKENS, max_new_tokens=3, do_sample=False))
+    assert module.generated.equal(
+        plain.generate(input_ids=TOKENS.to(ranks.DEVICE), max_new_tokens=3, do_sample=False).cpu()
+    )
 
     assert_close(logits(copy.deepcopy(model)), expected)
     average = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.999), use_buffers=True)

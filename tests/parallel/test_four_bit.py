@@ -140,6 +140,14 @@ def test_adapters_on_the_experts_themselves(tmp_path):
     on_ranks(2, *(partial(check, folder, layout, four_bit(), lora=lora) for layout in layouts))
 
 
+@pytest.mark.slow
+@needs_stacks
+def test_expert_parallelism(tmp_path):
+    folder, layout = saved(tmp_path, "mixtral", **UNEVEN_EXPERTS), UNPROVED | {"expert_parallel_size": 2}
+    lora = {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+    on_ranks(4, partial(check, folder, layout, four_bit()), partial(check, folder, layout | SP, four_bit(), lora=lora))
+
+
 class KeepsNoWeight(qlora.Task):
     def training_step(self, batch):
         shapes = []

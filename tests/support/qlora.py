@@ -6,7 +6,7 @@ from torch.utils.data import default_collate
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from lightning_safety import from_pretrained
-from tests.support import models, parity
+from tests.support import models, parity, ranks
 
 UNEVEN = {"hidden_size": 72, "intermediate_size": 106, "head_dim": 18}  # of which neither halves nor rows are blocks
 UNEVEN_EXPERTS = UNEVEN | {"intermediate_size": 108}  # their grouped product wants multiples of 16 bytes
@@ -29,7 +29,7 @@ def by_transformers(folder, settings, experts=False):
     from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 
     given = {"quantization_config": settings} if settings else {}
-    model = AutoModelForCausalLM.from_pretrained(folder, torch_dtype="auto", device_map="cpu", **given)
+    model = AutoModelForCausalLM.from_pretrained(folder, torch_dtype="auto", device_map=ranks.DEVICE, **given)
     for stack in (weight for weight in model.parameters() if experts and weight.ndim == 3):
         kind = {"quant_type": settings.bnb_4bit_quant_type, "compress_statistics": settings.bnb_4bit_use_double_quant}
         stack.data = dequantize_4bit(*quantize_4bit(stack.data, **kind))
@@ -82,8 +82,9 @@ def assert_parity(ours, theirs, options=None, tolerance=1e-3, task=Task, **setti
     before, optimizer = trained_weights(plain), parity.Task(plain).configure_optimizers()
     for start in range(0, len(rows), 2 * count):
         optimizer.zero_grad()
-        with torch.autocast("cpu", torch.bfloat16, enabled=settings.get("precision") == "bf16-mixed"):
-            loss = parity.model_loss(plain, default_collate(rows[start : start + 2 * count]))
+        batch = default_collate(rows[start : start + 2 * count])
+        with torch.autocast(ranks.DEVICE, torch.bfloat16, enabled=settings.get("precision") == "bf16-mixed"):
+            loss = parity.model_loss(plain, {name: tensor.to(ranks.DEVICE) for name, tensor in batch.items()})
         loss.backward()
         optimizer.step()
     parity.assert_same_update(before, trained_weights(module.model), trained_weights(plain), tolerance)
@@ -103,5 +104,5 @@ def assert_same_base(model, plain, tolerance=0):
     for name, values in expected.items():
         path, _, attribute = name.rpartition(".")
         got = whole(getattr(model.get_submodule(path), attribute))
-        values = values.t() if model.config.model_type == "gpt2" else values
+        values = (values.t() if model.config.model_type == "gpt2" else values).cpu()
         assert (got.to(values.dtype) - values).norm() <= tolerance * values.norm(), name
