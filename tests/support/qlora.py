@@ -1,6 +1,7 @@
 """QLoRA through the Trainer, and in one process with transformers, bitsandbytes and PEFT. Call these on a rank."""
 
 import torch
+import transformers.integrations
 from peft import LoraConfig, get_peft_model, prepare_model_for_kbit_training
 from torch.utils.data import default_collate
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
@@ -28,6 +29,8 @@ def by_transformers(folder, settings, experts=False):
     """With ``experts``, each stack of them goes through bitsandbytes as one tensor."""
     from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 
+    if transformers.__version__.startswith("4."):  # which dates from before bitsandbytes ran on any CPU
+        transformers.integrations.validate_bnb_backend_availability = lambda **_: True
     given = {"quantization_config": settings} if settings else {}
     model = AutoModelForCausalLM.from_pretrained(folder, torch_dtype="auto", device_map=ranks.DEVICE, **given)
     for stack in (weight for weight in model.parameters() if experts and weight.ndim == 3):

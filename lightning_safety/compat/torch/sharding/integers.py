@@ -22,7 +22,7 @@ def allow_integer_shards() -> None:
         return nn.Parameter(data, requires_grad)
 
     def _init_sharded_param(self: Any, *args: Any, **kwargs: Any) -> None:
-        vars(_fsdp_param)["nn"] = SimpleNamespace(Parameter=parameter)
+        vars(_fsdp_param)["nn"] = SimpleNamespace(Module=nn.Module, Parameter=parameter)
         try:
             make_shard(self, *args, **kwargs)
         finally:
