@@ -32,7 +32,7 @@ from lightning_safety import FSDP2SafeStrategy, from_pretrained, safety_callback
 ON_GPU = torch.cuda.is_available()
 DTYPE = torch.bfloat16 if ON_GPU else torch.float32
 WARM_UP, STEPS = 3, 9  # the last step of the warm-up is the one whose memory is measured
-MOST_GAP = 0.01  # between the last losses
+MOST_GAP = 0.002  # between the last losses
 OURS = {"ours-default": {}, "ours-fused": {"fused_loss": True}, "ours": {"fused_loss": True, "compile": True}}
 
 
@@ -107,6 +107,7 @@ def train(job: Job, folder: str, contender: str) -> tuple[float, int, float]:
             devices=1,
             precision="bf16-mixed" if ON_GPU else "32-true",
             max_steps=STEPS,
+            use_distributed_sampler=False,  # which would shuffle
             default_root_dir=logs,
             logger=False,
             enable_checkpointing=False,
@@ -142,7 +143,7 @@ def main() -> None:
         spread = f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
         print(f"{name:16}{rate:10,.0f}  {spread:27}{peak / 2**20:10,.1f}{peak / their_peak:11.2f}{loss:9.4f}")
     if not all(abs(loss / their_loss - 1) <= MOST_GAP for *_, loss in last.values()):
-        sys.exit(f"The last losses differ by more than {MOST_GAP:.0%}.")
+        sys.exit(f"The last losses differ by more than {MOST_GAP:.1%}.")
 
 
 if __name__ == "__main__":

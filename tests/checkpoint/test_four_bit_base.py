@@ -220,5 +220,4 @@ def test_loading_peaks_within_two_layers_of_the_packed_share(tmp_path):
     small, large = saved(tmp_path / "small"), saved(tmp_path / "large", dtype=torch.bfloat16, **sizes)
     layer = 1024 * (3 * 1024 + 3 * 2816)
     rises = ranks.run(2, peak_of_loading, small, large)
-    print(rises, layer)
     assert max(rises) < 0.6 * 8 * layer / 2 + 2 * 2 * layer

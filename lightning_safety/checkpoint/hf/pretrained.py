@@ -52,6 +52,8 @@ def from_pretrained(name_or_folder: str | os.PathLike, *, auto_class: Any = None
     from transformers import AutoConfig
 
     name = os.fspath(name_or_folder)
+    if options.get("quantization_config") is None:  # transformers would take it for a field of the config
+        options.pop("quantization_config", None)
     options = at_one_commit(name, options)
     dtype = options.pop("dtype", options.pop("torch_dtype", None)) or "auto"
     hub = {key: options[key] for key in (*HUB_OPTIONS, "trust_remote_code") if key in options}

@@ -32,7 +32,6 @@ class Packed:
     shape: tuple[int, ...]
     starts: tuple[int, ...]  # in each dimension
     width: int  # the number of columns; the other sizes are those of the tensors
-    is_as_loaded: bool = True  # until an adapter is merged into it
 
     @classmethod
     def whole(cls, form: Format, shape: Sequence[int]) -> "Packed":

@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -107,4 +106,3 @@ def _unpacked(owner: nn.Module, name: str, for_bitsandbytes: bool) -> Iterator[N
     if quantized is not None:
         state.copy_(pack_into(codes, scales, Mark.of(quantized, form, shape)))
         torch.autograd.graph.increment_version([codes, scales])
-        packed_in(owner)[name] = replace(packed, is_as_loaded=False)
