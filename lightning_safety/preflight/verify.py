@@ -8,6 +8,7 @@ from torch import nn
 
 from lightning_safety.compat.transformers.config import attention_of
 from lightning_safety.distributed.mesh import Mesh, build_mesh
+from lightning_safety.parallel.four_bit.marks import marked
 from lightning_safety.parallel.options import Options
 from lightning_safety.parallel.plan.module import StackPlan, make_plan
 from lightning_safety.parallel.transforms.fsdp import check_weights
@@ -81,6 +82,7 @@ def _prove_model(plans: list[StackPlan], mesh: Mesh, options: Options) -> str:
     unlike = {
         ", without float8": bool(options.float8),
         f", in 32-true in place of {options.precision}": options.precision != "32-true",
+        ", unquantized": any(marked(model)),
         ", uncompiled": options.compile,
         f", with eager attention in place of {attention_of(model.config)}": needs_other_attention(model.config),
     }

@@ -50,6 +50,12 @@ CHECKS = [
         pytest("parallel/test_float8.py::test_one_rank_gives_the_update_of_torchaos_conversion"),
         needs=("torchao",),
     ),
+    Check(
+        "qlora",
+        200,
+        pytest("parallel/test_four_bit.py::test_three_steps_match_one_process"),
+        needs=("bitsandbytes",),
+    ),
     Check("liger", 200, pytest("parallel/test_liger.py"), needs=("liger_kernel",)),
     Check(
         "attention",
@@ -78,6 +84,9 @@ CHECKS = [
     Check("packed", 200, [*SPEED, "--workload=packed", *BEST], small=["--tiny"], alone=True),
     Check(
         "float8_speed", 400, ["benchmarks/float8.py", "--rounds=2"], small=["--tiny"], alone=True, needs=("torchao",)
+    ),
+    Check(
+        "qlora_speed", 400, ["benchmarks/qlora.py", "--rounds=2"], small=["--tiny"], alone=True, needs=("bitsandbytes",)
     ),
     Check("experts_speed", 220, ["-m", "benchmarks.experts", "layers", "--rounds=2"], small=["--tiny"], alone=True),
     Check("offload", 150, pytest("parallel/test_long_context.py")),
