@@ -9,11 +9,12 @@ import sys
 from pathlib import Path
 
 import pytest
-from lightning.pytorch.callbacks import RichProgressBar, TQDMProgressBar
+from lightning.pytorch.callbacks import ModelCheckpoint, RichProgressBar, TQDMProgressBar
 from lightning.pytorch.utilities import rank_zero_info
 
-from lightning_safety import GradientHealthMonitor
+from lightning_safety import GradientHealthMonitor, safety_callbacks
 from lightning_safety.cli import main
+from tests.callbacks import planted
 from tests.diagnosis import logs
 from tests.support import monitored, ranks
 from tests.support.monitored import Regression
@@ -55,6 +56,24 @@ def test_the_last_lines_are_the_answer_and_diagnose_tells_the_same(strategy, fau
     told = capsys.readouterr().out
     assert_is_the_answer(told, cause, tmp_path)
     assert "step 3, skip: " in told
+
+
+def skip_and_fail(root):
+    def disturb(module, index):
+        return planted.fail() if index == 5 else float("nan") if index == 3 else None
+
+    callbacks = [*safety_callbacks(), ModelCheckpoint(root / "saved", "{step}", every_n_train_steps=2)]
+    trainer = monitored.trainer("one_device", callbacks, default_root_dir=root, enable_checkpointing=True)
+    trainer.fit(Regression(8, disturb))
+
+
+def test_diagnose_adds_what_came_before_the_failure(tmp_path, capsys):
+    ranks.launch(1, skip_and_fail, tmp_path)
+    for folder in (tmp_path, *tmp_path.glob("crash_reports/*")):
+        assert main(["diagnose", str(folder)]) == 0
+        told = capsys.readouterr().out
+        assert_is_the_answer(told, "exception on rank 0", tmp_path)
+        assert "step 3, skip: " in told
 
 
 def test_the_checkpoints_name_in_the_last_line_is_not_taken_for_progress():
