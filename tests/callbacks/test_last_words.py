@@ -131,6 +131,7 @@ def fit_with_a_bar(bar):
 
 @pytest.mark.parametrize("bar", ["tqdm", "rich"])
 def test_our_lines_do_not_tear_a_progress_bar(bar):
+    pytest.importorskip(bar)
     (output,) = ranks.run(1, fit_with_a_bar, bar)
     assert "Epoch 0" in output
     for words in ("A line of the log.", "Step 3 was skipped"):

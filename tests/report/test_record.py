@@ -6,6 +6,7 @@ import os
 import signal
 import time
 
+import lightning
 import pytest
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -66,13 +67,14 @@ def test_a_killed_run_is_read_up_to_the_cut_and_goes_on_in_the_same_record(tmp_p
     assert [attempt.outcome for attempt in run.attempts] == ["killed", "finished"]
     seconds = run.series["seconds"]
     assert len(seconds.steps) == 7 + 8
-    assert seconds.kept.tolist() == [True] * 4 + [False] * 3 + [True] * 8
+    first = 3 if lightning.__version__.startswith("2.4.") else 4  # which gives its loggers the last number again
+    assert seconds.kept.tolist() == [True] * first + [False] * (7 - first) + [True] * 8
     assert (seconds.values >= STEP).all()
     assert [event.fields["path"][-8:] for event in run.events if event.kind == "save"][:2] == ["p=4.ckpt", "p=8.ckpt"]
     assert run.series["memory/host_used_gib"].values.min() > 0
     spent = time_spent(run)
     assert spent["steps that were lost"] >= 3 * STEP
-    assert spent["steps that were kept"] >= 12 * STEP
+    assert spent["steps that were kept"] >= (first + 8) * STEP
     assert sum(spent.values()) == pytest.approx(run.events[-1].time - run.attempts[0].start.time, abs=0.01)
     assert began - 1 < run.attempts[0].start.time < run.events[-1].time < ended
     last_step_ended = run.series["time"].values[-1] - run.attempts[0].start.time
