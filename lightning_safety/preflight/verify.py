@@ -105,9 +105,9 @@ def _alternatives(options: Options) -> list[tuple[Options, str]]:
 
 
 def _works(module: nn.Module, mesh: Mesh, options: Options) -> bool:
-    topology = options.topology(mesh.topology.rank, mesh.topology.world_size)
-    other_mesh = mesh if topology == mesh.topology else build_mesh(topology, mesh.device)
     try:
+        topology = options.topology(mesh.topology.rank, mesh.topology.world_size)  # it may leave the experts no ranks
+        other_mesh = mesh if topology == mesh.topology else build_mesh(topology, mesh.device)
         return all(line.startswith(PROVED) for line in _prove_all(module, other_mesh, options))
     except (Inexact, ValueError):
         return False

@@ -9,12 +9,14 @@ from lightning_safety.distributed.mesh import build_mesh
 from lightning_safety.parallel.options import Options
 from lightning_safety.preflight.verify import verify
 from tests.parallel.experts.cases import EP, STACKS, adapted, experts_of, mixtral, run
+from tests.preflight.test_verify import hooked
 from tests.support import models, training
+from tests.support.layouts import CP
 
 
-def lines_for(module):
+def lines_for(module, **layout):
     torch.distributed.init_process_group("gloo")
-    options = Options(**EP)
+    options = Options(**EP, **layout)
     return verify(module, build_mesh(options.topology(training.rank(), 2), torch.device("cpu")), options)
 
 
@@ -38,10 +40,21 @@ def refuses_a_fault_of_the_second_step():
         lines_for(model)
 
 
+def offers_no_layout_that_leaves_the_experts_no_ranks():
+    with pytest.raises(ValueError, match=r"is not exact with context_parallel_size=2.*Train with data parallelism"):
+        lines_for(hooked(mixtral), **CP)
+
+
 def test_a_fault_that_shows_from_the_second_step_is_refused():
     run(2, {"it": refuses_a_fault_of_the_second_step})
 
 
 @pytest.mark.slow
-def test_a_large_model_with_adapters_on_its_experts_is_proved():
-    run(2, {"it": proves_a_shrunken_twin_and_leaves_a_dense_model_out})
+def test_a_large_model_with_adapters_is_proved_and_a_refusal_keeps_its_cause():
+    run(
+        2,
+        {
+            "large": proves_a_shrunken_twin_and_leaves_a_dense_model_out,
+            "cause": offers_no_layout_that_leaves_the_experts_no_ranks,
+        },
+    )
