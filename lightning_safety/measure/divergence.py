@@ -40,12 +40,14 @@ class LossWatch:
 
     def add(self, loss: float) -> None:
         """Take note of a finite loss."""
-        if self.losses and not self.stands_out(loss):
+        is_usual = not self.stands_out(loss)
+        if self.losses and is_usual:
             self.changes = [*self.changes[1 - LONG :], abs(loss - self.losses[-1])]
         self.losses, self.count = [*self.losses[1 - LONG :], loss], self.count + 1
         if self.count <= SHORT:
             self.first = min(self.level, self.losses[0])
-        self.best[0] = min(self.best[0], self.level)
+        is_settling = is_usual and len(self.losses) <= SHORT  # the median of a few may have been low by luck
+        self.best[0] = self.level if is_settling else min(self.best[0], self.level)
         if len(self.losses) == LONG:
             self.best[1] = min(self.best[1], median(self.losses))
 

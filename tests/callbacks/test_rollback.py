@@ -1,8 +1,11 @@
 import math
+import os
 import pickle
+import signal
 import traceback
 import warnings
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -88,6 +91,18 @@ def test_a_slow_divergence_goes_back_to_before_it_did_harm():
     trainer = fit(Learner(data), [Plant(drift, range(80, 200)), rollback], max_steps=190)
     assert 80 <= history(rollback)[0][1] <= 110 < history(rollback)[0][0]
     assert trainer.global_step == 190
+
+
+def test_a_burst_of_bad_data_is_undone_if_the_damage_outlasts_it():
+    def slowly(parameters):
+        return torch.optim.SGD(parameters, 0.02)
+
+    good = batches(260, rows=64)
+    data = [*good[:200], *({"x": 8 * b["x"], "y": 0 * b["y"]} for b in good[:12]), *good[200:]]
+    rollback = Rollback(every_n_steps=10)
+    fit(Learner(data, slowly, schedule=lambda step: 10 if step < 212 else 0.1), [rollback])
+    ((step, to_step),) = history(rollback)
+    assert to_step <= 200 < 212 <= step
 
 
 def test_skipped_steps_are_no_reason_to_go_back():
@@ -231,6 +246,42 @@ def test_a_bad_stretch_is_not_saved_and_a_resume_keeps_the_history(tmp_path):
     resume_from_a_bad_stretch("one_device", tmp_path)
 
 
+def preempted_in_a_bad_stretch():
+    """With the other namespace's Trainer."""
+    import pytorch_lightning as pl
+
+    class Old(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.learner = Learner([])
+
+        def training_step(self, batch, batch_idx):
+            if batch_idx == 46:
+                os.kill(os.getpid(), signal.SIGTERM)
+            return self.learner.loss(batch)
+
+        def configure_optimizers(self):
+            optimizer = torch.optim.AdamW(self.parameters(), 0.01)
+            schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 300 if step == 43 else 1)
+            return [optimizer], [{"scheduler": schedule, "interval": "step"}]
+
+    callbacks = [
+        *safety_callbacks(Rollback(10)),
+        pl.callbacks.ModelCheckpoint("saves", "{step}", every_n_train_steps=2),
+    ]
+    trainer = ranks.trainer(pl.Trainer, callbacks=callbacks, max_epochs=1, enable_checkpointing=True)
+    with pytest.raises(SystemExit):
+        trainer.fit(Old(), torch.utils.data.DataLoader(DATA, batch_size=None))
+    saved = {path.name: torch.load(path)["state_dict"] for path in Path("saves").iterdir()}
+    return {name: held_out_loss({key[8:]: value for key, value in state.items()}) for name, state in saved.items()}
+
+
+def test_a_preemption_in_a_bad_stretch_saves_good_weights():
+    (losses,) = ranks.run(1, preempted_in_a_bad_stretch)
+    assert sorted(losses) == ["last.ckpt", "step=42.ckpt"]
+    assert max(losses.values()) < 1
+
+
 def last_good_checkpoint_outlives_the_doubt(layout, folder, **options):
     def drift(trainer):
         trainer.optimizers[0].param_groups[0] |= {"maximize": True, "lr": 1e-3}
@@ -288,6 +339,38 @@ def language_model(layout):
 @pytest.mark.parametrize("layout", ["fsdp", "model_parallel_dp", "safe_tp", "safe_cp"])
 def test_a_language_model_goes_back_under_each_strategy(layout):
     assert [[to for _, to in rank] for rank in monitored.on_ranks(layout, language_model)] == [[4], [4]]
+
+
+def qlora_in_fp16(layout, folder):
+    from tests.support import qlora
+
+    def make(data):
+        module = monitored.Tuned(data, "adamw")
+        module.model = qlora.adapted(qlora.by_us(folder, qlora.four_bit()))
+        return module
+
+    def options():
+        scaler = torch.amp.GradScaler(ranks.DEVICE, init_scale=2.0**10)
+        return {"plugins": [MixedPrecision("16-mixed", ranks.DEVICE, scaler)]}
+
+    return healed_and_plain(layout, make, Plant(spoil, (5,)), monitored.batches(7), safety_callbacks, 2, options)
+
+
+@pytest.mark.slow
+def test_an_adapter_on_a_four_bit_base_goes_back(tmp_path):
+    pytest.importorskip("bitsandbytes")
+    from tests.support import qlora
+
+    (_, to_step), *others = monitored.on_ranks("safe_dp", qlora_in_fp16, qlora.saved(tmp_path / "base"))[0]
+    assert (to_step in (2, 4), others) == (True, [])
+
+
+def test_an_average_of_the_weights_goes_back_too():
+    averaging = pytest.importorskip("lightning.pytorch.callbacks.weight_averaging").WeightAveraging
+    rollback = Rollback(every_n_steps=10)
+    healed = fit(Learner(DATA[:20]), [Plant(spoil, (14,)), averaging(), rollback])
+    plain = fit(Learner(without(DATA[:20], history(rollback))), [averaging()])
+    torch.testing.assert_close(monitored.weights(healed), monitored.weights(plain))
 
 
 def test_the_loss_scale_goes_back_too():

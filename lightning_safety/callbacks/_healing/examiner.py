@@ -97,7 +97,9 @@ class Examiner:
 
     def non_finite(self) -> Finding | None:
         has_bad_weight = self._guard.first_bad() != ALL_FINITE
-        has_bad_state = "NaN" in find_non_finite(dict(enumerate(state_tensors(self._trainer)))).values()
+        tensors = dict(enumerate(state_tensors(self._trainer)))
+        # A single infinite number is a common start for "the smallest so far".
+        has_bad_state = any(kind == "NaN" or tensors[key].ndim for key, kind in find_non_finite(tensors).items())
         weights, state = self._hosts.any([has_bad_weight, has_bad_state])
         if not (weights or state):
             return None
