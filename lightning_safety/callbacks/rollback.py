@@ -185,10 +185,10 @@ class Rollback(Monitor):
         what = f"{finding.reason}. The trouble showed first in step {onset[-1].number}. {culprit}".rstrip()
         if self.max_rollbacks is not None and len(self._rollbacks) >= self.max_rollbacks:
             message = (
-                f"Stopped at step {step.number}: the run diverged with no rollback left "
-                f"(max_rollbacks={self.max_rollbacks}){self._history()}. This time {what} The weights are back to "
-                f"those from before step {snapshot.step}. Lower the learning rate, clip the gradients, or look at "
-                "those batches."
+                f"Stopped at step {step.number}: the run diverged after {len(self._rollbacks)} rollbacks"
+                f"{self._history()}. This time {what} The weights are back to those from before step {snapshot.step}, "
+                f"but no rollback is left to go on with (max_rollbacks={self.max_rollbacks}). Lower the learning rate, "
+                "clip the gradients, or look at those batches."
             )
             step.stop = Stop("diverged", culprit.ranks, message)
         else:

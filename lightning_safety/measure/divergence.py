@@ -118,7 +118,7 @@ class Comparison:
         on_earlier = median(_gaps(self.now.earlier, self.snapshot.earlier) or gaps)
         if self.gap == math.inf or (is_clear and self.gap > margin and on_earlier > margin / 2):
             return Verdict.DIVERGED, self.gap
-        forgotten = min(_gaps(self.now.earlier, self.earlier_as_trained), default=0.0)
+        forgotten = median(_gaps(self.now.earlier, self.earlier_as_trained) or [0.0])
         if forgotten > 2 * margin and self._is_same_data(forgotten / 4, margin):
             return Verdict.UNLEARNT, forgotten
         if is_clear and self.gap > SLIGHT * margin and on_earlier > 0:

@@ -204,7 +204,7 @@ def test_weights_are_healed_before_a_validation_can_stop_the_run():
 
 def test_after_max_rollbacks_the_run_stops_with_its_history_and_good_weights(tmp_path):
     callbacks = [Plant(spoil, (23, 34, 45)), *safety_callbacks(Rollback(every_n_steps=10, max_rollbacks=2))]
-    with pytest.raises(RunStopped, match=r"max_rollbacks=2.*from step 23 to 20.*from step 34 to .*in step 45") as stop:
+    with pytest.raises(RunStopped, match=r"from step 23 to 20.*from step 34 to 30.*step 45.*max_rollbacks=2") as stop:
         fit(Learner(DATA), callbacks, default_root_dir=tmp_path)
     (tmp_path / "log.txt").write_text("".join(traceback.format_exception(stop.value)))
     assert [diagnose([place], print)[0].cause for place in (tmp_path, tmp_path / "log.txt")] == ["diverged"] * 2

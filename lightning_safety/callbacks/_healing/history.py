@@ -16,6 +16,7 @@ from lightning_safety.distributed.host_group import HostGroup
 from lightning_safety.measure.divergence import Comparison, Losses, LossWatch
 
 PRESENT, EARLIER = 6, 3  # batches
+SPACING = 10  # steps between the earlier ones, so that a short burst of odd data does not pass for the run's own
 MOST_BYTES = 128 * 2**20  # of each of the two, unless one batch takes more
 
 
@@ -52,7 +53,8 @@ class History:
             self.snapshots[-1].level = loss
         if batch := next((batch for batch in step.batches if batch.arguments and batch.backwards), None):
             self._present = _latest([*self._present, batch], PRESENT)
-            self._earlier = _latest([*self._earlier, batch], EARLIER) if is_calm else self._earlier
+            if is_calm and (len(self._earlier) < EARLIER or step.number % SPACING == 0):
+                self._earlier = _latest([*self._earlier, batch], EARLIER)
 
     def accept_batches(self) -> None:
         self._earlier = self._present[-EARLIER:]

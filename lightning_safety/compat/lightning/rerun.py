@@ -43,12 +43,11 @@ def free_gathered_weights(trainer: Trainer) -> None:
     for module in (trainer.model or trainer.lightning_module).modules():
         if isinstance(module, FSDPModule):
             module.reshard()
-        elif (
-            isinstance(module, FullyShardedDataParallel) and (handle := module._handle) and handle.uses_sharded_strategy
-        ):
-            if not handle.needs_unshard():
+        elif isinstance(module, FullyShardedDataParallel) and module._is_root is not None:  # or it has never run
+            handle = module._handle
+            if handle and handle.uses_sharded_strategy and not handle.needs_unshard():
                 handle.reshard(True)
-            handle._prefetched = False
+                handle._prefetched = False
 
 
 @contextmanager
