@@ -15,6 +15,7 @@ SHORT, LONG = 10, 50  # steps, over which the loss is smoothed
 RISE, RISE_OF_FIRST = 0.2, 0.1
 # Shares of that margin, from which the loss is no longer at its best, and from which that is looked into.
 SLIGHT, MARKED = 1 / 8, 1 / 2
+GRAVE = 3  # margins. A model that is worse by so many is learning afresh, however fast its loss falls.
 ERRORS = 5  # standard errors of a median. The lowest of many medians lies about half as many below the truth.
 SOON, LATER = 5, 20  # steps until the next comparison
 OTHER_DATA_STAYS, WORSE_STAYS = 60, 500  # steps, after which the higher loss is the run's new level
@@ -119,17 +120,17 @@ class Comparison:
         if self.gap == math.inf or (is_clear and self.gap > margin and on_earlier > margin / 2):
             return Verdict.DIVERGED, self.gap
         forgotten = median(_gaps(self.now.earlier, self.earlier_as_trained) or [0.0])
-        if forgotten > 2 * margin and self._is_same_data(forgotten / 4, margin):
+        if forgotten > 2 * margin and self._is_same_data(forgotten):
             return Verdict.UNLEARNT, forgotten
         if is_clear and self.gap > SLIGHT * margin and on_earlier > 0:
             return Verdict.WORSE, self.gap
         return Verdict.OTHER_DATA if forgotten > MARKED * margin else Verdict.HEALTHY, 0.0
 
-    def _is_same_data(self, tolerance: float, margin: float) -> bool:
+    def _is_same_data(self, forgotten: float) -> bool:
         """Both sets of weights find all batches alike, and the loss still means what it meant at the snapshot."""
-        differences = (abs(median(losses.present) - median(losses.earlier)) for losses in (self.now, self.snapshot))
-        is_same_loss = median(self.snapshot.earlier) < self.level_of_snapshot + margin
-        return is_same_loss and all(difference < tolerance for difference in differences)
+        now, then = (abs(median(losses.present) - median(losses.earlier)) for losses in (self.now, self.snapshot))
+        change_of_loss = median(self.snapshot.earlier) - self.level_of_snapshot
+        return now < forgotten / 4 and then < forgotten / 2 and change_of_loss < forgotten / 2
 
 
 @dataclass
@@ -142,14 +143,15 @@ class Case:
     damage: float | None = None  # at the last comparison
     has_other_data: bool = False
 
-    def hear(self, step: int, verdict: Verdict, damage: float) -> Verdict | None:
+    def hear(self, step: int, verdict: Verdict, damage: float, margin: float) -> Verdict | None:
         """``DIVERGED`` if it is time to go back, ``HEALTHY`` if the loss is to be accepted, and None until then."""
         self.has_other_data |= verdict is Verdict.OTHER_DATA
         if verdict is Verdict.UNLEARNT and self.has_other_data:  # learning other data to the end can look the same
             verdict = Verdict.OTHER_DATA
         before, self.damage, self.due = self.damage, None, step + LATER
         if verdict in (Verdict.DIVERGED, Verdict.UNLEARNT):
-            if damage == math.inf or (before is not None and damage > before / 2):  # it does not heal by itself
+            is_grave = damage > GRAVE * margin and not self.has_other_data
+            if damage == math.inf or (before is not None and (is_grave or damage > before / 2)):  # or it is healing
                 return Verdict.DIVERGED
             self.damage = damage
             if verdict is Verdict.DIVERGED and not self.has_other_data:

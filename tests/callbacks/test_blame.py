@@ -135,6 +135,7 @@ def test_the_rank_and_its_batch_are_named_and_kept(layout):
 
 def language_model(layout):
     def make():
+        torch.manual_seed(0)
         module = FaultyLlama(monitored.batches(14), "adamw")
         for layer in module.model.model.layers:
             layer.self_attn.attention_dropout = 0.3

@@ -78,7 +78,7 @@ def test_what_was_learnt_since_the_only_snapshot_and_is_lost_for_good_counts_as_
     def kill(trainer):
         for weight in trainer.lightning_module.parameters():
             weight.zero_()
-        trainer.optimizers[0].state.clear()
+            trainer.optimizers[0].state[weight]["exp_avg_sq"].fill_(1e12)
 
     assert [to for _, to in healed_and_plain("one_device", Learner, Plant(kill, (45,)), batches(90), every=100)] == [0]
 

@@ -77,7 +77,7 @@ class Examiner:
             return None
         case = self._case = case or Case(number, self._patience)
         verdict, damage, finding = self._compare()
-        if (outcome := case.hear(number, verdict, damage)) is Verdict.HEALTHY:
+        if (outcome := case.hear(number, verdict, damage, self.watch.margin)) is Verdict.HEALTHY:
             self.watch.accept()
             self.history.accept_batches()
             self.onset, self._case, self._best, self._calm_steps = [], None, None, 1
