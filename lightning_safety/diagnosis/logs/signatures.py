@@ -245,7 +245,7 @@ PHRASES: dict[tuple[str, Weight], list[str]] = {
         "Stopped at global step #: the weights are non-finite",
         "NonFiniteError",
     ],
-    ("diverged", ROOT): ["the run diverged with no rollback left"],
+    ("diverged", ROOT): ["no rollback is left to go on with"],
     ("non_finite", SUSPECT): ["loss nan", "loss inf", "grad_norm nan", "grad norm nan"],
     ("killed", SUSPECT): ["KeyboardInterrupt"],
     ("killed", ECHO): ["SIGABRT", "DataLoader worker (pid(s) * exited unexpectedly"],
