@@ -131,8 +131,9 @@ class Lockstep:
         self._dummy_forward(*divmod(request, len(_MODES)))
 
     def _dummy_forward(self, index: int, mode: int) -> None:
-        token = torch.zeros((), device=self._mesh.device, requires_grad=mode == _INPUT_GRADIENTS)
-        with torch.set_grad_enabled(mode != _NO_GRADIENTS):
+        # In the mode of the ranks that asked for it, whatever this one is in the middle of.
+        with torch.inference_mode(False), torch.set_grad_enabled(mode != _NO_GRADIENTS):
+            token = torch.zeros((), device=self._mesh.device, requires_grad=mode == _INPUT_GRADIENTS)
             for block in self._blocks[index : self._ends[index]]:
                 (token,) = fsdp.enter(block, token)
                 trained = any(parameter.requires_grad for parameter in block.parameters())
