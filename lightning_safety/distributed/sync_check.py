@@ -63,6 +63,7 @@ class Message(NamedTuple):
     seed: int = 0
     payload: int = 0
     stopping: int = 0
+    sigterm: int = 0
     logged: int = 0  # a checksum of the keys that wait to be synced
     settings: int = 0  # a checksum of numbers that all ranks are about to act on
     # After forward:

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from lightning_safety.compat.intercept import intercepted
-from lightning_safety.compat.lightning.loop import decisions
+from lightning_safety.compat.lightning.loop import decisions, sigterm
 from lightning_safety.compat.lightning.loop.fetching import step_fetches
 from lightning_safety.compat.lightning.loop.results import Entry, Results
 from lightning_safety.compat.lightning.loop.steps import is_accumulating, is_last_of_its_loop
@@ -36,7 +36,7 @@ class SyncChecks:
 
     A training batch has two routine checks, one before the optimizer's step or in its place, and one at its end. What
     they would say rides in the message after forward, so they have news only if it changes later. Each check carries
-    ``trainer.should_stop``, which holds for all ranks if any has set it.
+    ``trainer.should_stop``, which holds for all ranks if any has set it, and likewise a SIGTERM.
     """
 
     def __init__(self, trainer: Trainer, mesh: Mesh, finish_blocks: Callable[[], None]) -> None:
@@ -47,7 +47,7 @@ class SyncChecks:
         self._is_optimizing = self._has_stepped = False
         self._announced: set[str] = set()
         self._hyperparameters = Agreed()
-        self._all_stop = self._wants_to_stop = False
+        self._all_stop = self._wants_to_stop = self._has_sigterm = False
         self._collectives_before_batch = 0
 
         self._undo.enter_context(self._results.held_back(self._before_read))
@@ -61,8 +61,9 @@ class SyncChecks:
             self._intercept(point, self._optimize)
         for point in points.timed_validation:
             self._intercept(point, self._is_validation_due)
+        self._intercept(sigterm.notifier(trainer), self._note_sigterm)
         if poll := sigterm_poll(trainer):
-            self._intercept(poll, self._poll_for_sigterm)
+            self._intercept(poll, lambda _: None)
         self._intercept(points.scheduler_monitor, self._scheduler_monitor)
         # On the class: a scheduler saves whatever is set on it, and one that is stepped by hand may be unknown to us.
         self._intercept((ReduceLROnPlateau, "step"), self._step_on_plateau)
@@ -74,6 +75,8 @@ class SyncChecks:
 
     def close(self) -> None:
         self._undo.close()
+        if self._has_sigterm:
+            sigterm.mark_as_received(self._trainer)
 
     def _intercept(self, point: tuple[Any, str], around: Callable[..., Any]) -> None:
         self._undo.enter_context(intercepted(*point, around))
@@ -93,8 +96,8 @@ class SyncChecks:
         if self._may_stop_alone:
             due |= Routine.BATCH_END
         settings = 0 if is_accumulating(self._trainer) else self._hyperparameters.propose(self._trainer.optimizers[0])
-        message = message._replace(stopping=self._stopping, logged=fingerprint(pending), settings=settings, due=due)
-        replies = send(message)
+        message = message._replace(logged=fingerprint(pending), settings=settings, due=due)
+        replies = send(self._with_stops(message))
         if replies.lowest.vote:  # or a rank has strayed, as the next check finds
             if replies.differ("settings"):
                 self._mesh.steady.follow(self._mesh.steady.due | Routine.OPTIMIZER)
@@ -110,10 +113,11 @@ class SyncChecks:
         """FSDP and the model's collectives have groups of their own, so those of the default group are the user's."""
         return 0 if self._mesh.hosts.channel is None else default_collectives_begun()
 
-    def _poll_for_sigterm(self, poll: Callable[[], None]) -> None:
-        """Lightning's own message before each batch. The rank that got the signal raises at the batch's end anyway."""
-        if self._mesh.steady.due == ALL:
-            poll()
+    def _note_sigterm(self, _: object, number: int, __: object) -> None:
+        """Lightning learns of it with the other ranks, so that all raise after the same batch."""
+        if not self._has_sigterm:
+            self._has_sigterm = True
+            sigterm.pass_on(self._trainer, number)
 
     def _check(self, phase: Phase, **fields: int) -> Replies:
         replies = sync_check(self._mesh, self._message(phase, **fields), self._when)
@@ -125,11 +129,11 @@ class SyncChecks:
             self._mesh.steady.reset()
         self._until_next_check.close()
         self._finish_blocks()
-        return Message(phase, stopping=self._stopping, **fields)
+        return self._with_stops(Message(phase, **fields))
 
     def _routine(self, check: Routine, phase: Phase, has_news: bool = False, **fields: int) -> Replies | None:
         pending, is_batch_end = self._results.pending(), check is Routine.BATCH_END
-        has_news = has_news or bool(pending) or (is_batch_end and bool(self._trainer.should_stop) != self._all_stop)
+        has_news = has_news or bool(pending) or (is_batch_end and self._has_unshared_stop)
         message = self._message(phase, logged=fingerprint(pending), **fields)
         if (replies := routine_check(self._mesh, check, message, has_news, self._when)) is not None:
             self._share_stop(replies)
@@ -142,10 +146,20 @@ class SyncChecks:
     def _stopping(self) -> bool:
         return bool(self._trainer.should_stop) or self._wants_to_stop
 
+    @property
+    def _has_unshared_stop(self) -> bool:
+        trainer = self._trainer
+        return bool(trainer.should_stop) != self._all_stop or (self._has_sigterm and not trainer.received_sigterm)
+
+    def _with_stops(self, message: Message) -> Message:
+        return message._replace(stopping=self._stopping, sigterm=self._has_sigterm)
+
     def _share_stop(self, replies: Replies) -> None:
         self._all_stop, self._wants_to_stop = bool(replies.highest.stopping), False
         if self._all_stop:
             self._trainer.should_stop = True
+        if replies.highest.sigterm:
+            sigterm.mark_as_received(self._trainer)
 
     def _warn_once(self, topic: str, message: str) -> None:
         if topic not in self._announced:
