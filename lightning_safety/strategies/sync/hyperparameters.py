@@ -29,10 +29,10 @@ class Agreed:
         self._steps: list[tuple[int, Hyperparameters]] = []  # the last two, as this rank meant to take them
 
     def propose(self, optimizer: Optimizer) -> int:
-        """A checksum of the hyperparameters as they are after forward."""
+        """A checksum of the hyperparameters as they are after forward, and of those of the last step."""
         self._proposed = hyperparameters(optimizer)
         self._values = {(group, name): _snapshot(optimizer.param_groups[group][name]) for group, name in self._proposed}
-        return checksum(ascii(self._proposed))
+        return checksum(ascii((self._steps[-1:], self._proposed)))
 
     def before_step(self, number: int, optimizer: Optimizer) -> tuple[int, bool]:
         """A checksum for the ranks to compare, and whether this one has changed anything since ``propose``."""
