@@ -34,7 +34,9 @@ def _owners(trainer: Trainer) -> list:
 
 
 def _is_the_users(function: object) -> bool:
-    return str(getattr(function, "__module__", None)).partition(".")[0] not in _LIBRARIES
+    """Whether it, or any function that it wraps, was written elsewhere. A wrapper copies ``__module__``."""
+    package = getattr(function, "__globals__", {}).get("__name__", "").partition(".")[0]
+    return package not in _LIBRARIES or (hasattr(function, "__wrapped__") and _is_the_users(function.__wrapped__))
 
 
 def _names(code: CodeType) -> Iterator[object]:
