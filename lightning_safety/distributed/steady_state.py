@@ -18,10 +18,8 @@ from typing import TypeVar
 T = TypeVar("T")
 
 DELIVERY_SECONDS = 20  # for an error to reach ranks that have gone on
-_BACKOFF, _LONGEST_HOLD = (
-    4,
-    4096,
-)  # a check that news came unannounced to stays due so much longer, up to so many batches
+# A check that news came unannounced to stays due so much longer, up to so many batches.
+_BACKOFF, _LONGEST_HOLD = 4, 4096
 
 
 class Routine(IntFlag):

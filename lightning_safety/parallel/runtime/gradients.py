@@ -105,9 +105,8 @@ class Usage:
         mine = [p in self._used if isinstance(p, DTensor) else p.grad is not None for p in parameters]
         trained = [parameter.requires_grad for parameter in parameters]
         replies = routine_check(self._mesh, Routine.USAGE, _about(mine), has_news=mine != trained)
-        anywhere = (
-            trained if replies is None else _on_any_rank(mine, replies, self._mesh)
-        )  # a silent rank used them all
+        # A rank that has gone on without a word has used them all.
+        anywhere = trained if replies is None else _on_any_rank(mine, replies, self._mesh)
         for parameter, had, used in zip(parameters, had_gradient, anywhere, strict=True):
             if not used and not had:
                 parameter.grad = None
