@@ -27,22 +27,16 @@ class HostGroup:
     so only making the first is a collective call. Each lane is a conversation of its own, for one thread at a time: a
     save on only some ranks is not mistaken for a sync check.
 
-    Nothing is sent without a process group, nor among the ranks of torch's fake one, which all say what this one does.
-    A single rank opens no channel, unless ``even_alone`` is set.
+    A single rank sends nothing. Nor do the ranks of torch's fake process group, which all say what this one does.
     """
 
-    def __init__(self, timeout: timedelta | None = None, lane: Lane = "steps", even_alone: bool = False) -> None:
+    def __init__(self, timeout: timedelta | None = None, lane: Lane = "steps") -> None:
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         self._timeout, self._lane, self._tag = timeout or dist.default_pg_timeout, lane, 2 * get_args(Lane).index(lane)
-        sends = (even_alone or self.size > 1) and dist.get_backend() != "fake"
+        sends = self.size > 1 and dist.get_backend() != "fake"
         self.channel = open_channel(self._timeout) if sends else None
         if self.channel is not None:
             self.channel.begun[lane] += 0
-
-    @property
-    def group(self) -> dist.ProcessGroup | None:
-        """For ``torch.distributed.checkpoint`` alone, since collectives have no lanes."""
-        return None if self.channel is None else self.channel.group
 
     def reduce(self, values: np.ndarray, combine: Combine = np.maximum) -> np.ndarray:
         """All ranks' values in one, by recursive doubling. Every rank gets the same bits.
@@ -164,11 +158,6 @@ class HostGroup:
             received[...] = sent
         elif sent.size or received.size:
             self.channel.swap(sent, to, received, of, self._tag + kind, self._timeout)
-
-
-def checkpoint_hosts(lane: Lane, timeout: timedelta | None = None) -> HostGroup:
-    """A single rank has a channel too, since ``torch.distributed.checkpoint`` would else use training's group."""
-    return HostGroup(timeout, lane, even_alone=True)
 
 
 def _attempt(work: Callable[[], Any]) -> tuple[Any, tuple[type[Exception], str] | None, Exception | None]:

@@ -34,7 +34,7 @@ from lightning_safety.checkpoint.storage.paths import AnyPath, is_inside, is_tak
 from lightning_safety.checkpoint.stray_pickles import warn_when_pickled
 from lightning_safety.compat.lightning.checkpoints import before_restore, is_for_requeue, supersedes
 from lightning_safety.compat.lightning.namespaces import either, matching
-from lightning_safety.distributed.host_group import checkpoint_hosts
+from lightning_safety.distributed.host_group import HostGroup
 from lightning_safety.distributed.topology import Topology
 from lightning_safety.strategies import foreign
 from lightning_safety.strategies.resume import Position, ResumeState
@@ -70,9 +70,9 @@ class Checkpoints:
 
     def start_run(self, trainer: Trainer, topology: Topology, timeout: timedelta) -> None:
         self._trainer, self._topology = trainer, topology
-        self._hosts = checkpoint_hosts("checkpoint", timeout)
+        self._hosts = HostGroup(timeout, "checkpoint")
         self._raise_search_failure()
-        self.saver = Saver(self._hosts, checkpoint_hosts("background", timeout) if self.in_background else self._hosts)
+        self.saver = Saver(self._hosts, HostGroup(timeout, "background") if self.in_background else self._hosts)
         if trainer.state.fn == TrainerFn.FITTING:
             self._resume_state = ResumeState(trainer, topology.data_size)
         before_restore(trainer, self._agree_on_checkpoint)

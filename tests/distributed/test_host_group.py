@@ -15,7 +15,7 @@ from lightning_safety.checkpoint.storage.manifest import DamagedCheckpointError
 from lightning_safety.compat.torch.memory import fake_ranks
 from lightning_safety.distributed import channel
 from lightning_safety.distributed.channel import progress
-from lightning_safety.distributed.host_group import HostGroup, checkpoint_hosts
+from lightning_safety.distributed.host_group import HostGroup
 from tests.support import ranks
 
 
@@ -93,7 +93,7 @@ def resources():
 def open_and_close():
     dist.init_process_group("gloo")
     before = resources()
-    hosts = [HostGroup(), HostGroup(lane="monitors"), checkpoint_hosts("checkpoint"), checkpoint_hosts("background")]
+    hosts = [HostGroup(), HostGroup(lane="monitors"), HostGroup(lane="checkpoint"), HostGroup(lane="background")]
     assert resources()[0] == before[0] + 1
     dist.barrier()
     channel._close()

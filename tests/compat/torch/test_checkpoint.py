@@ -9,7 +9,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 from lightning_safety.checkpoint.storage import pickles, shards
 from lightning_safety.checkpoint.storage.manifest import fingerprint
 from lightning_safety.compat.torch.checkpoint import local_region
-from lightning_safety.distributed.host_group import checkpoint_hosts
+from lightning_safety.distributed.host_group import HostGroup
 from tests.support import ranks
 
 
@@ -19,7 +19,7 @@ def write_uneven_shards(folder):
     tensors = {str(dim): distribute_tensor(whole, init_device_mesh("cpu", (2,)), [Shard(dim)]) for dim in (0, 1)}
     assert all(whole[local_region(tensor)].equal(tensor.to_local()) for tensor in tensors.values())
     shards.FILE_BYTES = 1
-    return shards.write_shards(folder, tensors, checkpoint_hosts("checkpoint"))
+    return shards.write_shards(folder, tensors, HostGroup(lane="checkpoint"))
 
 
 def test_a_plan_is_written_in_parts_whose_files_are_known_and_whose_index_is_plain_data(tmp_path):
