@@ -210,7 +210,8 @@ def main() -> None:
     report("before")
     if cut:
         trainer.print(f"{cut} of {len(records)} conversations are cut short. Raise --seq-length to keep them whole.")
-    resume_from = "last" if last.exists() else None
+    if resume_from := "last" if last.exists() else None:
+        trainer.print(f"Going on from {last}, with its --lr. For a new run, give another --ckpt-folder.")
     trainer.fit(module, DataLoader(train, shuffle=True), DataLoader(held_out), ckpt_path=resume_from)
     if trainer.global_step % save_every:
         trainer.save_checkpoint(last)

@@ -15,6 +15,7 @@ IGNORED = -100  # the label of a token that has no loss
 MAX_DATA_MB = 50  # all data are tokenized in memory, on every rank
 MAX_HELD_OUT = 32  # rows of text, or conversations
 FORMS = {"text": '{"text": "..."}', "messages": '{"messages": [{"role": "...", "content": "..."}, ...]}'}
+ROLES = ("system", "developer", "user", "assistant", "tool")
 Records = dict[str, dict]  # each under its place, such as "line 7"
 Example = list[tuple[int, int]]  # tokens, each with its label
 
@@ -24,7 +25,7 @@ def at(place: str) -> Iterator[None]:
     try:
         yield
     except json.JSONDecodeError as error:
-        raise ValueError(f"{place} is not JSON: {error.msg}") from None
+        raise ValueError(f"{place} is not JSON: {error.msg}: column {error.colno}") from None
     except UnicodeError:
         raise ValueError(f"{place} is not valid utf-8") from None
     except (TemplateError, TypeError) as error:
@@ -166,6 +167,9 @@ class Chat:
             text = self.render(messages[: end + 1], tools=tools)
             if not text.startswith(prompt):
                 raise ValueError(f"has no clear start of message {end + 1}: the chat template prompts for it otherwise")
+            calls, rest = messages[end].get("tool_calls"), {k: v for k, v in messages[end].items() if k != "tool_calls"}
+            if calls and text == self.render([*messages[:end], rest], tools=tools):
+                raise ValueError(f"has tool_calls in message {end + 1}, which this model's chat template leaves out")
             text = text.removesuffix(self.tail) + self.closing if text.endswith(self.tail) else text.rstrip()
             earlier = texts.pop()[1] if texts and prompt.startswith(texts[-1][0]) else []
             texts.append((text, [*earlier, range(len(prompt), len(text))]))
@@ -180,7 +184,9 @@ class Chat:
             message = {k: v for k, v in given.items() if v is not None} if isinstance(given, dict) else {}
             content = message.get("content", "" if "tool_calls" in message else None)
             if not (isinstance(content, str) and isinstance(message.get("role"), str)):
-                raise ValueError(f"is not of the form {FORMS['messages']}: see its message {number}")
+                raise ValueError(f"is not of the form {FORMS['messages']}: message {number} needs both as strings")
+            if message["role"] not in ROLES:  # a misspelt assistant would have no loss
+                raise ValueError(f"has the role {message['role']!r} in message {number}. Use one of {', '.join(ROLES)}")
             hidden = re.sub(self.any_special, lambda match: hide(match[0][0]) + match[0][1:], content)
             messages.append(message | {"content": hidden})
         return messages

@@ -1,11 +1,13 @@
 """Reading one of our checkpoints into a sharded module, on all ranks."""
 
 from collections.abc import Collection, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 
 from lightning_safety.checkpoint.base.completion import ShardsWithBase
+from lightning_safety.checkpoint.base.four_bit import require_same_formats
 from lightning_safety.checkpoint.contents import LIKE, TENSOR, WEIGHTS, Location, is_stand_in, rank_file, replace_leaves
 from lightning_safety.checkpoint.load import read_entries, require_same_model, room_for
 from lightning_safety.checkpoint.storage.manifest import DamagedCheckpointError, Manifest
@@ -38,6 +40,7 @@ def read_checkpoint(
                     name: shards.meta_tensor(value[TENSOR]) if is_stand_in(value) else value
                     for name, value in entries.get(WEIGHTS, {}).items()
                 }
+                require_same_formats(module, stored, partial(_read_weight, entries, shards))
                 require_same_model(path, stored, weights, strict)
                 checkpoint, targets = _with_room(entries, shards, weights)
             shards.find_base(targets, hosts)
@@ -47,6 +50,10 @@ def read_checkpoint(
         except (DamagedCheckpointError, FileNotFoundError):
             if hosts.first(lambda: Manifest.of(path)) == manifest:  # or else another job has saved over it meanwhile
                 raise
+
+
+def _read_weight(entries: Mapping[str, Any], shards: Shards, name: str) -> torch.Tensor:
+    return shards.read(entries[WEIGHTS][name][TENSOR])
 
 
 def _with_room(entries: dict[str, Any], shards: Shards, weights: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:

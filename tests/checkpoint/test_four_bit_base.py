@@ -106,7 +106,7 @@ def resume(folder, checkpoint):
     trainer.save_checkpoint(checkpoint)
     resumed, _ = fit(build, ckpt_path=checkpoint, max_epochs=2)
     torch.testing.assert_close(qlora.trained_weights(resumed), qlora.trained_weights(straight), atol=1e-5, rtol=1e-4)
-    with pytest.raises(ValueError, match="was saved in nf4, and this model has it in fp4"):
+    with pytest.raises(ValueError, match=r"was saved in nf4 .* has it in fp4"):
         fit(lambda: build("fp4"), ckpt_path=checkpoint, max_epochs=2)
 
     averaging = StochasticWeightAveraging(0.01, swa_epoch_start=1, device=None)

@@ -4,7 +4,6 @@ Nothing is taken on trust: not that a frozen weight was never changed, nor that 
 says. A tensor is left out only if it has, at this save, the fingerprint of what a reader would get from the source.
 """
 
-import logging
 import zlib
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -31,8 +30,6 @@ from lightning_safety.compat.torch.checkpoint import local_region
 from lightning_safety.compat.torch.sharding.dtensor import local
 from lightning_safety.distributed.host_group import HostGroup
 
-log = logging.getLogger(__name__)
-
 
 class FrozenBase:
     """Reads each weight of a source once, and again only if the files have changed."""
@@ -40,6 +37,7 @@ class FrozenBase:
     def __init__(self) -> None:
         self._files: dict[Source, SourceFiles] = {}
         self._shares: dict[tuple[Excluded | Source, str], Share] = {}
+        self._obstacles: dict[Source, str] = {}
 
     def prepare(self, module: nn.Module, hosts: HostGroup) -> list[str]:
         """Read the sources now, so that no save has to, not even a hurried one. Returns a line for each of them."""
@@ -49,6 +47,9 @@ class FrozenBase:
         return [
             f"checkpoints leave out {size / 1e6:,.1f} MB of frozen weights, and need them to stay in {source}"
             for source, size in sizes.items()
+        ] + [
+            f"checkpoints hold frozen weights of {source}, since they cannot be read from there: {obstacle}"
+            for source, obstacle in self._obstacles.items()
         ]
 
     def leave_out(self, contents: Contents, module: nn.Module, hosts: HostGroup) -> None:
@@ -66,7 +67,7 @@ class FrozenBase:
             return share_of(local(tensors[key]), local_region(tensors[key])) if key in tensors else NO_SHARE
 
         def stored(key: str) -> Share:
-            with _or_stored_whole(key):
+            with self._or_stored_whole(left[key].source):
                 if left[key].format is not None:
                     return self._packed_shares(left[key], tensors.get(key), hosts)[0]
                 return self._share(left[key], tensors[key]) if key in tensors else NO_SHARE
@@ -115,7 +116,7 @@ class FrozenBase:
             self._files.clear()
             self._shares.clear()
         if source not in self._files:
-            with _or_stored_whole(source):
+            with self._or_stored_whole(source):
                 files = SourceFiles(source)
                 self._files[source] = self._files[files.source] = files
         return self._files.get(source)
@@ -142,14 +143,13 @@ class FrozenBase:
             self._shares[entry.source, name] = share_of_whole(files.read(name).to(four_bit.device_of(like)))
         return self._shares[entry, ""], self._shares[entry.source, name]
 
-
-@contextmanager
-def _or_stored_whole(what: object) -> Iterator[None]:
-    """Whatever keeps a source from being read must not keep a checkpoint from being saved."""
-    try:
-        yield
-    except Exception as error:
-        log.debug(f"{what} is stored whole: {error!r}")
+    @contextmanager
+    def _or_stored_whole(self, source: Source) -> Iterator[None]:
+        """Whatever keeps a source from being read must not keep a checkpoint from being saved."""
+        try:
+            yield
+        except Exception as error:
+            self._obstacles[source] = str(error).partition("\n")[0] or type(error).__name__
 
 
 def _is_a_base(model: nn.Module) -> bool:

@@ -1,7 +1,8 @@
 """4-bit weights, which a source holds only once they are quantized, and which one process keeps in another form."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Container, Iterator
+from itertools import chain
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from lightning_safety.compat import bitsandbytes
 from lightning_safety.compat.bitsandbytes import Format
 from lightning_safety.parallel.four_bit.loading import pack_whole
 from lightning_safety.parallel.four_bit.marks import Mark, marked
-from lightning_safety.parallel.four_bit.packed import entries, packed_in
+from lightning_safety.parallel.four_bit.packed import Packed, entries, packed_in
 
 _BLOCKS_AT_ONCE = 2**14  # on a CPU, bitsandbytes needs about 20 bytes to quantize one value
 
@@ -21,10 +22,24 @@ def formats(model: nn.Module) -> dict[str, Format]:
     """For the names of the codes and the scales of a sharded model. Each weight's small state is always stored."""
     return {
         entry: packed.format._replace(compute_dtype=None)
-        for path, owner in model.named_modules(remove_duplicate=False)
-        for name, packed in packed_in(owner).items()
-        for entry in entries(f"{path}.{name}".lstrip("."))[:2]
+        for name, packed in _packed_weights(model)
+        for entry in entries(name)[:2]
     }
+
+
+def require_same_formats(model: nn.Module, stored: Container[str], read: Callable[[str], Tensor]) -> None:
+    """Before any weight is read into a sharded model, and however lenient the loading is about names."""
+    packed = dict(_packed_weights(model))
+    unpacked = (name for name, _ in model.named_parameters() if entries(name)[0] in stored)
+    if name := next(chain(unpacked, (name for name in packed if name in stored)), None):
+        there, here = ("unquantized", "in 4 bits") if name in packed else ("in 4 bits", "unquantized")
+        raise ValueError(
+            f"{name} was saved {there}, and this model has it {here}. Load the model with the quantization_config of "
+            "that run. To put an adapter on another base, export the checkpoint and load the adapter with PEFT."
+        )
+    for name in {each.format: name for name, each in packed.items()}.values():  # one stands for all of its format
+        if (state := entries(name)[2]) in stored:
+            packed[name].require_alike(read(state), name)
 
 
 def weight_name(entry: str) -> str:
@@ -66,6 +81,11 @@ def as_in_module(state: dict[str, Any], module: nn.Module) -> dict[str, Any]:
             )
         state[name] = module.get_parameter(name)
     return state
+
+
+def _packed_weights(model: nn.Module) -> Iterator[tuple[str, Packed]]:
+    for path, owner in model.named_modules(remove_duplicate=False):
+        yield from ((f"{path}.{name}".lstrip("."), packed) for name, packed in packed_in(owner).items())
 
 
 def _marks(module: nn.Module) -> Iterator[tuple[str, Mark]]:

@@ -3,12 +3,15 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from lightning_safety.checkpoint.base.four_bit import weight_name
 from lightning_safety.checkpoint.base.source import Source, SourceFiles
 from lightning_safety.compat.bitsandbytes import Format
+
+_FORMAT_KEYS = ("quant_type", "double", "dtype", "blocksize", "transposed")
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,12 @@ class Excluded:
 
 def to_json(excluded: Mapping[str, Excluded]) -> bytes:
     sources = list(dict.fromkeys(entry.source for entry in excluded.values()))
-    tensors = {key: vars(entry) | {"source": sources.index(entry.source)} for key, entry in excluded.items()}
+
+    def stored(entry: Excluded) -> dict[str, Any]:
+        form = entry.format and {key: getattr(entry.format, key) for key in _FORMAT_KEYS}
+        return vars(entry) | {"source": sources.index(entry.source), "format": form}
+
+    tensors = {key: stored(entry) for key, entry in excluded.items()}
     record = {"sources": list(map(vars, sources)), "tensors": tensors}
     return json.dumps(record, default=lambda dtype: str(dtype).removeprefix("torch.")).encode()
 
@@ -56,8 +64,7 @@ def from_json(content: bytes) -> dict[str, Excluded]:
     for key, entry in record["tensors"].items():
         dtypes = tuple(getattr(torch, name) for name in entry["dtypes"])
         parsed = {"source": sources[entry["source"]], "shape": torch.Size(entry["shape"]), "dtypes": dtypes}
-        if entry["format"]:
-            form = Format(*entry["format"])
-            parsed["format"] = form._replace(dtype=getattr(torch, str(form.dtype)))
+        if form := entry["format"]:
+            parsed["format"] = Format(**form | {"dtype": getattr(torch, form["dtype"])})
         excluded[key] = Excluded(**entry | parsed)
     return excluded

@@ -12,7 +12,7 @@ from lightning_safety.checkpoint.base import four_bit
 from lightning_safety.checkpoint.hf.hub import weight_files
 from lightning_safety.checkpoint.hf.meta import on_meta
 from lightning_safety.checkpoint.hf.models import config_files, loaded_from
-from lightning_safety.checkpoint.hf.pretrained import _contents
+from lightning_safety.checkpoint.hf.pretrained import OWN_FOLDER, _contents
 from lightning_safety.checkpoint.hf.quantized import Folder
 from lightning_safety.compat.bitsandbytes import Format
 from lightning_safety.compat.torch.regions import Region
@@ -83,7 +83,8 @@ class SourceFiles:
 def sourced_models(module: nn.Module) -> Iterator[tuple[Source, Any, dict[str, str]]]:
     """Each model that says where it came from, with what its source calls each parameter of the module."""
     for path, model in named_models(module):
-        if origin := loaded_from(model):
+        folder = vars(model).get(OWN_FOLDER)
+        if origin := {"name": folder, "revision": None} if folder else loaded_from(model):
             own = (name for name, _ in model.named_parameters(remove_duplicate=False))
             names = {f"{path}.{name}".lstrip("."): hf.without_adapters(name) for name in own}
             yield Source(**origin, config=config_files(model)["config.json"]), model, names

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 PLACEMENT_OPTIONS = ("device_map", "max_memory", "offload_buffers", "offload_folder", "offload_state_dict")
+OWN_FOLDER = "_fsdp2_safe_folder"  # of a model whose name does not lead to its files
 _streaming = ContextVar("streaming", default=False)
 
 
@@ -69,7 +71,7 @@ def from_pretrained(name_or_folder: str | os.PathLike, *, auto_class: Any = None
         options.pop("quantization_config", None)
         with torch.device("cpu"):
             model = _meta_model(name, files, auto_class, saved.architectures, dtype, settings, options)
-        return hf.note_revision(model, hub.get("revision")).train()
+        return _with_origin(model, name, hub).train()
     if _streaming.get():
         reason = "has no safetensors files" if is_plain_or_4_bit else "is loaded with a quantization_config"
         log.warning(f"{name} {reason}, so every rank loads the whole model before it is sharded.")
@@ -80,7 +82,7 @@ def from_pretrained(name_or_folder: str | os.PathLike, *, auto_class: Any = None
     _require_weights(name, model, saved.architectures, report["missing_keys"])
     if method == quantization.FOUR_BITS and not model.hf_quantizer.pre_quantized:
         quantized.mark_loaded_experts(model, quantization.as_object(settings))
-    return hf.note_revision(model, hub.get("revision")).train()
+    return _with_origin(model, name, hub).train()
 
 
 @contextmanager
@@ -91,6 +93,14 @@ def streaming() -> Iterator[None]:
         yield
     finally:
         _streaming.reset(token)
+
+
+def _with_origin(model: "PreTrainedModel", name: str, hub: Mapping[str, Any]) -> "PreTrainedModel":
+    """Note what a checkpoint needs to find the model's files again."""
+    is_elsewhere = hub.get("cache_dir") or hub.get("subfolder")
+    if is_elsewhere and (files := weight_files(name, {**hub, "local_files_only": True, "force_download": None})):
+        vars(model)[OWN_FOLDER] = str(Path(files[0]).parent.absolute())
+    return hf.note_revision(model, hub.get("revision"))
 
 
 def _default_class(config: Any) -> Any:

@@ -113,3 +113,11 @@ def stacked_experts(module: nn.Module) -> list[str]:
         for name, weight in owner.named_parameters(recurse=False)
         if weight.ndim == 3 and "expert" in f"{path} {type(owner).__name__}".lower() and "bias" not in name
     ]
+
+
+def flat_experts(module: nn.Module) -> Iterator[nn.Parameter]:
+    """Weights with the rows of all experts in one matrix, as in DBRX. Other modules slice them, so none is packed."""
+    for owner in module.modules():
+        if "expert" in type(owner).__name__.lower():
+            own = owner.named_parameters(recurse=False)
+            yield from (weight for name, weight in own if weight.ndim == 2 and "bias" not in name)

@@ -43,6 +43,16 @@ class Packed:
         form = Format(_QUANT_TYPES[quant_type], len(state) > _HEADER, _DTYPES[dtype], None, 2**blocksize)
         return cls.whole(form._replace(transposed=bool(transposed)), (*codes_shape[:-1], int(state[0])))
 
+    def require_alike(self, state: Tensor, name: str) -> None:
+        """Raise unless a stored ``state`` has this format. NF4 and FP4 have the same shapes, so nothing else tells."""
+        stored, own = Packed.described_by(state, self.shape).format, self.format
+        if (stored.quant_type, stored.double) != (own.quant_type, own.double):
+            there, here = (form.quant_type + " with double quantization" * form.double for form in (stored, own))
+            raise ValueError(
+                f"{name} was saved in {there}, and this model has it in {here}. Load the model with "
+                f"bnb_4bit_quant_type={stored.quant_type!r} and bnb_4bit_use_double_quant={stored.double}."
+            )
+
     def from_column(self, start: int, width: int) -> "Packed":
         return replace(self, starts=(*self.starts[:-1], start), width=width)
 

@@ -6,7 +6,7 @@ from torch import nn
 
 from lightning_safety.compat.transformers.models import find_models
 from lightning_safety.distributed.topology import Topology
-from lightning_safety.parallel.four_bit.marks import mark_of, marked, stacked_experts
+from lightning_safety.parallel.four_bit.marks import flat_experts, mark_of, marked, stacked_experts
 from lightning_safety.parallel.options import Options
 from lightning_safety.parallel.plan.branches import Branch
 from lightning_safety.parallel.plan.float8 import describe_float8
@@ -86,6 +86,8 @@ def _describe_four_bit(module: nn.Module) -> list[str]:
                 f"; {count:,} weights of stacked experts are NOT quantized. transformers leaves them so, whereas "
                 "lightning_safety.from_pretrained quantizes those of a 16-bit model that llm_int8_skip_modules omits"
             )
+        if count := sum(weight.numel() for weight in flat_experts(model)):
+            line += f"; {count:,} weights of experts are NOT quantized, since the model keeps them in flat matrices"
         lines.append(line)
     return lines
 

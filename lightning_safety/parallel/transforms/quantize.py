@@ -107,15 +107,9 @@ def pack_weights(
 
 
 def _check_format(owner: nn.Module, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
-    """NF4 and FP4 have the same shapes, so nothing else would tell that one was loaded as the other."""
     for name, packed in packed_in(owner).items():
         if (state := state_dict.get(prefix + entries(name)[2])) is not None:
-            stored, own = Packed.described_by(state, packed.shape).format.quant_type, packed.format.quant_type
-            if stored != own:
-                raise ValueError(
-                    f"{prefix}{name} was saved in {stored}, and this model has it in {own}. Load the model with "
-                    f"bnb_4bit_quant_type={stored!r}."
-                )
+            packed.require_alike(state, prefix + name)
 
 
 def _outermost_adapter(module: nn.Module, owner: nn.Module) -> nn.Module | None:

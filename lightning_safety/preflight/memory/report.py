@@ -54,9 +54,9 @@ def as_text(advice: Advice) -> str:
         f"Each GPU at its peak, in {prediction.phase}{whose} (GiB)",
         *(f"  {name:<22}{size / GIB:10,.2f}" for name, size in table.items()),
         "",
-        f"Host: {prediction.host / GIB:,.1f} GiB on each node of {job.ranks_per_node}, without data loaders. Loading "
-        f"the whole model on every rank takes {advice.model.bytes * job.ranks_per_node / GIB:,.1f} GiB more at the "
-        "start.",
+        f"Host: {prediction.host / GIB:,.1f} GiB on each {job.ranks_per_node}-GPU node, without data loaders. Loading "
+        f"the whole model{', unquantized,' * job.tuning.in_4bit} on every rank takes "
+        f"{advice.model.bytes * job.ranks_per_node / GIB:,.1f} GiB more at the start.",
         _attention(prediction),
         "",
         *(_choice(advice) if advice.is_choice else _verdict(advice)),

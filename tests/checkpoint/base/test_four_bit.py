@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from lightning_safety.checkpoint.storage.manifest import fingerprint
 from lightning_safety.cli import main
-from tests.checkpoint.base.test_small_checkpoints import fit, left_out, restored, weights
+from tests.checkpoint.base.test_small_checkpoints import Adapted, fit, left_out, restored, weights
 from tests.checkpoint.test_load import edit_files
 from tests.support import models, qlora, ranks, training
 
@@ -55,8 +55,13 @@ def save_and_restore(root):
             assert not training.differences(restored(module, path, tensor_parallel_size=2), at_save)
     with pytest.raises(ValueError, match=f"other is another base: it differs in {UP}"):
         restored(Tuner(str(root / "other")), root / "llama.ckpt")
-    with pytest.raises(ValueError, match="saved in nf4"):
-        restored(Tuner(str(root / "llama"), "fp4"), root / "llama.ckpt")
+    with pytest.raises(ValueError, match="saved in nf4 with double quantization, and this model has it in fp4"):
+        restored(refused := Tuner(str(root / "llama"), "fp4"), root / "llama.ckpt")
+    (lenient := Adapted(str(root / "llama"))).strict_loading = False
+    with pytest.raises(ValueError, match="was saved in 4 bits, and this model has it unquantized"):
+        restored(lenient, root / "llama.ckpt")
+    (plain := Tuner(str(root / "llama"), "fp4", "by_transformers")).configure_model()
+    qlora.assert_same_base(refused.model, plain.model)
     return logits
 
 

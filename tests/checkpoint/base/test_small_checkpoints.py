@@ -195,8 +195,19 @@ def lose_the_source(root):
     assert not left_out(root / "deleted.ckpt")
 
 
+def load_from_elsewhere(root):
+    places = {
+        "org/base": {"cache_dir": str(root / "cache"), "local_files_only": True},
+        str(root): {"subfolder": "base"},
+    }
+    for name, options in places.items():
+        fit(module := Adapted(name, **options)).save_checkpoint(path := root / "elsewhere.ckpt")
+        assert left_out(path) == left_out(root / "small.ckpt")
+        assert not training.differences(restored(Adapted("", "from its config"), path), weights(module))
+
+
 def run_all(root):
-    for case in (resume_exactly, change_dtype, resize_and_fuse, lose_the_source):
+    for case in (resume_exactly, change_dtype, resize_and_fuse, lose_the_source, load_from_elsewhere):
         case(root)
 
 
@@ -204,4 +215,8 @@ def run_all(root):
 def test_other_dtypes_resized_embeddings_fused_experts_and_a_source_that_changes_lose_nothing(saved):
     models.model("mixtral").save_pretrained(saved[0] / "experts")
     shutil.copytree(saved[0] / "base", saved[0] / "doomed")
+    cached, commit = saved[0] / "cache/models--org--base", "a" * 40
+    shutil.copytree(saved[0] / "base", cached / "snapshots" / commit)
+    (cached / "refs").mkdir()
+    (cached / "refs/main").write_text(commit)
     ranks.run(2, run_all, saved[0])
