@@ -18,7 +18,7 @@ from lightning_safety.callbacks._shared.recorder import START_UP, Recorder
 from lightning_safety.callbacks._shared.recording import FINISHING, SAVING, RecordingCallback, recorder_of
 from lightning_safety.callbacks._shared.terminal import say
 from lightning_safety.callbacks.preemption_checkpoint import request_preemption
-from lightning_safety.compat.lightning.start import before_connecting, find_rank
+from lightning_safety.compat.lightning.start import before_connecting, find_rank, has_device
 from lightning_safety.compat.torch import flight_recorder
 from lightning_safety.diagnosis.evidence import JobSettings
 from lightning_safety.diagnosis.hosts import Hosts
@@ -35,6 +35,8 @@ SHORTEST_STALL = 30.0
 UNFAMILIAR_STALL = 300.0  # for a phase's first runs, which may compile, download or fill a cache
 FROZEN_BEATS = 10  # missed by the thread, past the timeout, before the process ends without it
 ABANDONED = 10.0  # how long a rank may stand still after another is gone
+MOST_JUDGES = 8  # ranks that read all records while the job may be healthy, or it would read the square of its ranks
+LONGEST_RETRY = 90.0  # of torch's attempts to reach a store whose rank came late
 
 _distributed_runs = count()
 
@@ -43,14 +45,15 @@ class Watchdog(RecordingCallback):
     """Reports a stall in the start-up, a step, the loader or a save, with the host and the stack of the rank behind.
 
     Each rank watches itself from a thread, and reads the others' records under ``default_root_dir`` or in the job's
-    store, so it makes no collective call. It turns on NCCL's flight recorder, which shows a GPU that is stuck. A rank
-    that stands still after another has died, or whose torchrun is gone, exits with status 1. A save that is under way
-    gets to finish first, and so does that of ``PreemptionCheckpoint``.
+    store, so it makes no collective call. It turns on NCCL's flight recorder. A rank that stands still after another
+    has died, or whose torchrun is gone, exits with status 1. A save that is under way gets to finish first, and so does
+    that of ``PreemptionCheckpoint``.
 
     Args:
         timeout: Seconds, or a ``timedelta``, that one phase of a step, one batch or one save may take before every rank
-            exits with status 1. That goes for a first step that compiles, too. Once all ranks have come, start-up may
-            take longer while it does any work. With None the usual times are learned, and a stall is only reported.
+            exits with status 1. That goes for a first step that compiles, too. Start-up may take longer while it does
+            any work, or waits for a rank to call ``fit``. With None the usual times are learned, and a stall is only
+            reported.
 
     Example::
 
@@ -66,6 +69,8 @@ class Watchdog(RecordingCallback):
 
     def _watch(self, trainer: Trainer) -> None:
         meeting_point = find_rank(trainer)
+        if not has_device(trainer):  # the strategy is about to say why
+            return
         recorder = recorder_of(trainer, is_early=True)
         if meeting_point and not recorder.peers:
             flight_recorder.turn_on()
@@ -87,7 +92,7 @@ class _Watch:
         self.noticed: tuple[str, float] | None = None  # the position at which a stall was first seen
         self.orphaned: float | None = None  # when the launcher was first missed
         self.activity = Activity()
-        self.is_first_meeting = not dist.is_initialized()  # between two runs, a rank may have long work of its own
+        self.last_beat = self.awake_since = time.monotonic()
 
     def learn(self, phase: str, seconds: float) -> None:
         self.durations[phase].append(seconds)
@@ -108,7 +113,8 @@ class _Watch:
         if self.record.stall and position != self.noticed:
             self.record.stall, self.record.blames = {}, []
             self.recorder.write()
-            say(f"Watchdog: rank {self.record.rank} is moving again.")
+            if _is_judge(self.record):
+                say(f"Watchdog: rank {self.record.rank} is moving again.")
         if idle > ABANDONED and (idle > self._save_limit() or not self._is_saving()):
             self._exit_if_abandoned()
         if phase == START_UP:
@@ -142,21 +148,32 @@ class _Watch:
             self.recorder.peers.call_the_roll()  # on every beat, since the store may end when torch gives up
         if self.timeout:
             self.record.dormant = min(idle, self.activity.dormant_for(self.record.stack)) if is_still else 0.0
-            if self.record.stall and self._start_up_has_failed():
+            now, limit = time.monotonic(), self._limit(START_UP)
+            if now - self.last_beat > 2 * self.record.interval + limit / 2:  # native code has held the GIL
+                self.awake_since = now
+            self.last_beat = now
+            if self.record.stall and now - self.awake_since > limit and self._start_up_has_failed(limit):
                 self._report(idle, is_fatal=True)
 
-    def _start_up_has_failed(self) -> bool:
-        """A download or the preparing of data may take any time, so a slow rank is not enough."""
-        everyone, limit = self._call_everyone(), self._limit(START_UP)
-        if self.record.cut_off > limit or any(record.stall.get("is_fatal") for record in everyone):
+    def _start_up_has_failed(self, limit: float) -> bool:
+        """A download or the preparing of data may take any time, so a slow rank is not enough.
+
+        Nor is one that has yet to come, since nothing tells what it does. The process group's timeout limits that wait.
+        """
+        if self.record.cut_off > limit:
             return True
-        if Hosts(everyone).never_arrived():
-            return self.is_first_meeting
+        if not (_is_judge(self.record) or self.recorder.hears_alarm()):
+            return False
+        everyone = self._call_everyone()
+        if any(record.stall.get("is_fatal") for record in everyone):
+            return True
+        since_any_moved = min(record.idle + time.time() - record.time for record in everyone)
+        is_connecting = self.record.world_size > 1 and not dist.is_initialized()
+        if len(everyone) < self.record.world_size or since_any_moved < limit + LONGEST_RETRY * is_connecting:
+            return False
         # A rank that waits in NCCL keeps a core busy, so only those that are waited for count.
-        ranks = set(find_behind(everyone))
-        behind = [record for record in everyone if record.rank in ranks] or everyone
-        are_still = all(max(record.dormant, time.time() - record.time) > limit for record in behind)
-        return are_still and len(everyone) == self.record.world_size
+        behind = set(find_behind(everyone))
+        return all(_does_nothing(record, everyone, limit) for record in everyone if record.rank in behind or not behind)
 
     def _call_everyone(self) -> list[Record]:
         if self.recorder.peers and self.recorder.position[0] == START_UP:
@@ -204,21 +221,30 @@ class _Watch:
     def _report(self, idle: float, is_fatal: bool) -> None:
         if is_fatal:
             self._exit_if_abandoned()
+        elif not _is_judge(self.record):
+            self._note_stall(idle, is_fatal)
+            return
         everyone, earlier = self._call_everyone(), self.record.stall
         # In a large job, only the first ranks to ask get all records, and the others take their word.
         told = next((record.blames for record in everyone if record.stall and record.blames), None)
         self.record.blames = told if told and not earlier else find_behind(everyone)
-        self.record.stall = {"seconds": idle, "time": (now := time.time()), "is_fatal": is_fatal}
-        self.recorder.write()
-        self.recorder.dump_stacks()
-        alike = [r.stall for r in self.recorder.everyone() if r.stall and r.stall.get("is_fatal", True) == is_fatal]
+        now = self._note_stall(idle, is_fatal)
+        stalls = [record.stall for record in self.recorder.everyone() if is_fatal or _is_judge(record)]
+        alike = [other for other in stalls if other and other.get("is_fatal", True) == is_fatal]
         if all(now <= other["time"] for other in alike) and now - earlier.get("time", 0) > SHORTEST_STALL:
             say(self._describe(everyone))
         if is_fatal:
+            self.recorder.raise_alarm()
             time.sleep(2 * self.record.interval)  # the others dump their stacks before they see a connection close
             self._kill_frozen()
             self._dump_collectives()
             exit_at_once(f"Watchdog: rank {self.record.rank} exits after its timeout of {self.timeout:g} s.")
+
+    def _note_stall(self, idle: float, is_fatal: bool) -> float:
+        self.record.stall = {"seconds": idle, "time": (now := time.time()), "is_fatal": is_fatal}
+        self.recorder.write()
+        self.recorder.dump_stacks()
+        return now
 
     def _describe(self, everyone: list[Record]) -> str:
         hosts, behind = Hosts(everyone), self.record.blames
@@ -242,6 +268,23 @@ class _Watch:
             with suppress(psutil.Error):
                 if (process := record.process()) and process.status() == psutil.STATUS_STOPPED:
                     process.kill()
+
+
+def _is_judge(record: Record) -> bool:
+    return record.rank % math.ceil(record.world_size / MOST_JUDGES) == 0
+
+
+def _does_nothing(record: Record, everyone: list[Record], limit: float) -> bool:
+    """A long call that holds the GIL, such as ``json.load``, silences a rank too. Only its own host can see that."""
+    awake = [other for other in everyone if time.time() - other.time <= limit]
+    if record in awake:
+        return record.dormant > limit
+    if not record.is_local:
+        return all(other.host != record.host for other in awake)
+    with suppress(psutil.Error):
+        if process := record.process():
+            return process.status() not in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
+    return True
 
 
 def _watch_from_the_start(trainer: Trainer) -> None:

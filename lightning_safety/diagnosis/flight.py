@@ -5,7 +5,7 @@ import json
 import pickle
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
@@ -55,6 +55,12 @@ def gpu_state(status: Mapping[str, Mapping[str, Any]]) -> str:
 def stuck_gpus(states: Mapping[int, str]) -> list[int]:
     """Unless some GPU is seen to wait, the starts may simply not be recorded."""
     return sorted(rank for rank, state in states.items() if state == STUCK) if WAITING in states.values() else []
+
+
+def untimed(states: Collection[str]) -> list[str]:
+    """A line of evidence, if GPUs have open collectives and none is seen to have started one."""
+    hint = "the GPUs have open collectives; with TORCH_NCCL_ENABLE_TIMING=1, one that is stuck would be named"
+    return [hint] if STUCK in states and WAITING not in states else []
 
 
 def laggards(begun: Mapping[int, Mapping[str, int]]) -> list[int] | None:
@@ -118,6 +124,7 @@ def examine(dumps: list[Dump]) -> list[Evidence]:
     quote += f" on {name_ranks(waiting)}\n{why}" if waiting else f"\n{why}"
     if behind:
         return [Evidence("hang", Weight.DEATH, quote, tuple(behind), _LAST)]
+    quote = "\n".join([quote, *untimed({dump.gpu for dump in dumps})])
     return [Evidence("hang", Weight.OUTSIDE, quote, tuple(waiting), _LAST, waiting=True)]
 
 

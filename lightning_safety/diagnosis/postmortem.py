@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from lightning_safety.diagnosis.advice import CAUSES
 from lightning_safety.diagnosis.evidence import Evidence, Finding, JobSettings, Weight
-from lightning_safety.diagnosis.flight import STUCK, laggards, stuck_gpus
+from lightning_safety.diagnosis.flight import STUCK, laggards, stuck_gpus, untimed
 from lightning_safety.diagnosis.hosts import Hosts, headline
 from lightning_safety.diagnosis.logs.signatures import signatures_in
 from lightning_safety.diagnosis.ranking import rank_findings
@@ -103,6 +103,8 @@ def stall(records: list[Record], behind: list[int], witness: Record) -> Evidence
         lines.append(f"rank {shown.rank} has fallen silent")
     elif shown and shown.rank in stuck_gpus({record.rank: record.gpu for record in records}):
         lines.append(f"the GPU of rank {shown.rank} {STUCK}")
+    elif len(behind) in (0, len(records)):
+        lines += untimed({record.gpu for record in records})
     lines += _whereabouts(shown or witness)
     return Evidence("hang", Weight.DEATH, "\n".join(lines), tuple(behind), (0, witness.time))
 

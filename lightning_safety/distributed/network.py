@@ -18,14 +18,17 @@ import psutil
 import torch.distributed as dist
 
 from lightning_safety.compat.torch.store import store_host
+from lightning_safety.diagnosis.ranks import name_ranks
 
 INTERFACE = "GLOO_SOCKET_IFNAME"
 CONNECT_SECONDS = 15
+MOST_TRIED = 16  # ranks that each rank connects to; up to so many hosts, every link is tried both ways
 _POLL_SECONDS = 0.005
 
 
 class _Listener(NamedTuple):
     host: str
+    rank: int
     interface: str
     address: str
     port: int
@@ -52,15 +55,17 @@ def fresh_store(store: dist.Store, rank: int, size: int, timeout: timedelta) -> 
         key = f"answer/{store.add('tickets', 1)}"
         store.wait([key], timeout)
         part = dist.PrefixStore(store.get(key).decode(), store)
+        part.set(f"came/{rank}", "")
         part.add("ranks", 1)
         return part
     name, deadline = uuid.uuid4().hex, time.monotonic() + timeout.total_seconds()
     part, answered = dist.PrefixStore(name, store), max(0, store.add("tickets", 0) - size)
     while (came := part.add("ranks", 0) + 1) < size:
         if time.monotonic() > deadline:
+            absent = [other for other in range(1, size) if not part.check([f"came/{other}"])]
             raise dist.DistStoreError(
                 f"Timed out after {timeout.total_seconds():.0f} seconds waiting for clients. {came}/{size} clients "
-                "joined."
+                f"joined; never arrived: {name_ranks(absent)}."
             )
         drawn = store.add("tickets", 0)
         for ticket in range(answered + 1, drawn + 1):
@@ -73,7 +78,7 @@ def fresh_store(store: dist.Store, rank: int, size: int, timeout: timedelta) -> 
 def choose_interface(store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
     """Have gloo use the interface that reaches the rendezvous address, unless the user has chosen one, and try it.
 
-    All ranks call this, with a part of the store that is theirs. If any cannot reach the next, all raise.
+    All ranks call this, with a part of the store that is theirs. If any cannot reach another, all raise.
     """
     if (rendezvous := store_host(store)) is None:
         return
@@ -85,33 +90,42 @@ def choose_interface(store: dist.Store, rank: int, size: int, timeout: timedelta
         return
     if ip_address(source).is_loopback:  # the rendezvous is on this host, whose own name leads nowhere
         source = _source_towards(store.get("outside").decode())
-    if not os.environ.get(INTERFACE):
-        os.environ[INTERFACE] = next(name for name, addresses in _interfaces().items() if source in addresses)
-    _try_ring(store, rank, size, timeout)
+    interfaces = _interfaces()
+    interface = os.environ.get(INTERFACE, "").split(",")[0]
+    if interface:
+        source = next(iter(interfaces.get(interface, [])), "")
+    else:
+        interface = next((name for name, addresses in interfaces.items() if source in addresses), "")
+        # A host whose address is routed may keep it on loopback, where gloo would take 127.0.0.1.
+        if interface and not ip_address(interfaces[interface][0]).is_loopback:
+            os.environ[INTERFACE], source = interface, interfaces[interface][0]
+    _try_links(store, rank, size, timeout, interface, source)
 
 
-def _try_ring(store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
-    """Each rank listens where gloo will, and connects to the next one."""
-    host, interface, interfaces = socket.gethostname(), os.environ[INTERFACE].split(",")[0], _interfaces()
-    with closing(socket.socket(_family(address := next(iter(interfaces.get(interface, [])), "")))) as server:
+def _try_links(store: dist.Store, rank: int, size: int, timeout: timedelta, interface: str, address: str) -> None:
+    """Each rank listens where gloo will, and connects to the next rank and to others all around the job."""
+    host = socket.gethostname()
+    others = sorted({(rank + max(1, size * step // MOST_TRIED)) % size for step in range(MOST_TRIED)})
+    with closing(socket.socket(_family(address))) as server:
         if address:
             server.bind(socket.getaddrinfo(address, 0)[0][4])
             server.listen()
         else:
-            having = ", ".join(name for name, addresses in interfaces.items() if addresses)
+            having = ", ".join(name for name, addresses in _interfaces().items() if addresses)
             store.set("failure", f"{host} (rank {rank}) has no interface {interface!r} with an address, only {having}")
-        store.set(f"listener/{rank}", json.dumps(_Listener(host, interface, address, server.getsockname()[1])))
-        other = _Listener(*json.loads(store.get(f"listener/{(rank + 1) % size}")))
-        try:
-            if other.address:
+        store.set(f"listener/{rank}", json.dumps(_Listener(host, rank, interface, address, server.getsockname()[1])))
+        listeners = [_Listener(*json.loads(text)) for text in store.multi_get([f"listener/{n}" for n in others])]
+        for other in filter(lambda other: other.address, listeners):
+            try:
                 socket.create_connection((other.address, other.port), CONNECT_SECONDS).close()
-        except OSError as error:
-            store.compare_set(
-                "failure",
-                "",
-                f"{host} (rank {rank}) cannot reach {other.host} (rank {(rank + 1) % size}) at {other.address}, the "
-                f"address of its interface {other.interface} ({error})",
-            )
+            except OSError as error:
+                store.compare_set(
+                    "failure",
+                    "",
+                    f"{host} (rank {rank}) cannot reach {other.host} (rank {other.rank}) at {other.address}, the "
+                    f"address of its interface {other.interface} ({error})",
+                )
+                break
         _barrier(store, "connections", size, timeout)
     if store.check(["failure"]):
         failure = store.get("failure").decode()

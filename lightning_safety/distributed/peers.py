@@ -29,15 +29,16 @@ class Peers:
     """
 
     def __init__(self, address: Address, run: int, run_name: str, record: Record, nodes: int) -> None:
-        self.run_name, self.has_trouble, self._is_posting = run_name, False, True
+        self.run_name, self.hears_alarm, self._is_posting = run_name, False, True
         self._record, self._nodes = record, nodes
-        self._node, self._place = divmod(record.rank, record.world_size // nodes)
+        self._per_node = max(1, record.world_size // nodes)  # the strategy has yet to check these counts
+        self._node, self._place = divmod(record.rank, self._per_node)
         self._knows_hosts = self._has_posted = self._have_all_come = False
         self._unseen = list(range(record.world_size))
         self._last_seen: list[Record] = []
         self._seen_at = 0.0
         self._line = _Line(address, f"peers/{run}")
-        if self._place == 0 and nodes > 1:
+        if self._place == 0 and nodes > 1 and self._node < nodes:
             record.hosts = scheduled_hosts(nodes, self._node, record.host)
 
     def share(self) -> None:
@@ -63,6 +64,8 @@ class Peers:
 
         if self._unseen:
             self._line.ask(look)
+        if self._line.is_early and self._record.rank:
+            self._record.absent = [0]  # which starts the store
 
     def records(self) -> list[Record]:
         """As far as the store tells in time. After ``close``, as they were then."""
@@ -82,7 +85,7 @@ class Peers:
 
         It takes a few seconds if there are any. A large job posts too seldom to tell.
         """
-        start, interval, per_node = time.time(), self._record.interval, self._record.world_size // self._nodes
+        start, interval, per_node = time.time(), self._record.interval, self._per_node
         verdict_at = start + 2 * interval + 1
         while self._nodes > 1 and interval < PATIENCE_SECONDS and time.time() < verdict_at + interval:
             asked_at, everyone = time.time(), self.records()
@@ -107,6 +110,8 @@ class Peers:
         store.set(f"record/{record.rank}", text := replace(record, hosts=[], absent=[]).as_text())
         if record.errors or record.stall:
             store.set("trouble", text)
+        if record.errors or record.saw_die or record.stall.get("is_fatal"):
+            store.set("alarm", str(record.time))
         if not self._has_posted:
             attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
             self.run_name, self._has_posted = store.compare_set(f"name/{attempt}", "", self.run_name).decode(), True
@@ -115,7 +120,8 @@ class Peers:
             if store.check(keys := [f"host/{node}" for node in range(self._nodes)]):
                 record.hosts = [name.decode() for name in store.multi_get(keys)]
                 self._knows_hosts = self._have_all_come  # until then, some may be from before a restart
-        self.has_trouble = store.check(["trouble"])
+        # A get that never waits. The alarm may be from before a restart.
+        self.hears_alarm = float(store.compare_set("alarm", "", "0")) > record.process_started
 
     def _may_read_all(self, store: dist.Store) -> bool:
         size = self._record.world_size
@@ -135,7 +141,8 @@ class _Line:
         self._address, self._prefix = address, prefix
         self._store: dist.Store | None = None
         self._unanswered: float | None = None  # since when
-        self._is_over = False
+        self._is_over = self._has_connected = False
+        self.is_early = False  # the store's host answers, but the store has yet to start
         self._tasks: SimpleQueue[tuple[Task, threading.Event] | None] = SimpleQueue()
         self._thread = threading.Thread(target=self._work, name="lightning_safety peers", daemon=True)
         self._thread.start()
@@ -179,17 +186,18 @@ class _Line:
         self._store = None
 
     def _carry_out(self, task: Task) -> None:
-        if self._store is None:  # it is refused until rank 0 has come
-            if (address := store_address() if dist.is_initialized() else self._address) is None:
-                self._is_over = True  # the ranks have met in another way, such as a file
-                return
-            self._address = address
-            self._store = dist.PrefixStore(self._prefix, connect(self._address))
         try:
+            if self._store is None:
+                if (address := store_address() if dist.is_initialized() else self._address) is None:
+                    self._is_over = True  # the ranks have met in another way, such as a file
+                    return
+                self._address = address
+                self._store = dist.PrefixStore(self._prefix, connect(address))
+                self._has_connected, self.is_early = True, False
             knock(self._address)
             task(self._store)
-        except ConnectionRefusedError:  # it has ended with its process, so the link works
-            self._is_over = True
+        except ConnectionRefusedError:  # so the link works, and the store's process has ended or has yet to come
+            self._is_over, self.is_early = self._has_connected, not self._has_connected
         except dist.DistError:
             self._store = None
             raise

@@ -28,6 +28,7 @@ from lightning_safety.compat.lightning.checkpoints import route_through
 from lightning_safety.compat.lightning.cli import cli_optimizer_follows
 from lightning_safety.compat.lightning.trainer import LaunchingStrategy, avoid_inference_mode, connect, register
 from lightning_safety.compat.nemo import is_automodel, undo_peft_takeover
+from lightning_safety.compat.torch import flight_recorder
 from lightning_safety.distributed.mesh import build_mesh
 from lightning_safety.distributed.network import meet
 from lightning_safety.distributed.rendezvous import rendezvous_of
@@ -169,6 +170,7 @@ class FSDP2SafeStrategy(LaunchingStrategy):
         topology = self._options.topology(self.global_rank, self.world_size)
         backend = choose_backend(self._backend, self.root_device, self._options.cpu_offload)
         if not torch.distributed.is_initialized():
+            flight_recorder.turn_on()
             main = self.cluster_environment.main_address, self.cluster_environment.main_port
             store = meet(*main, self.global_rank, self.world_size, self._timeout, uses_gloo="gloo" in backend)
             connect(self.cluster_environment, backend, self._timeout, store)

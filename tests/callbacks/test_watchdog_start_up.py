@@ -12,6 +12,8 @@ from lightning_safety import FSDP2SafeStrategy, Watchdog
 from lightning_safety.callbacks import watchdog
 from lightning_safety.callbacks._shared import recorder
 from lightning_safety.callbacks._shared.recording import recorder_of
+from lightning_safety.diagnosis.records import Record
+from lightning_safety.distributed.peers import Peers
 from tests.callbacks import planted
 from tests.callbacks.planted import evidence, verdict
 from tests.diagnosis import logs
@@ -27,18 +29,47 @@ def fit(folder, module, timeout=LIMIT, **options):
     ranks.trainer(default_root_dir=folder, callbacks=[Watchdog(timeout)], **options).fit(module)
 
 
-def fit_without_rank_2(folder, timeout, group_timeout):
+def fit_without_rank_2(folder, timeout):
     if os.environ["RANK"] != "2":
-        fit(folder, Regression(2), timeout, strategy=FSDP2SafeStrategy(timeout=group_timeout))
+        fit(folder, Regression(2), timeout, strategy=FSDP2SafeStrategy(timeout=4 * LIMIT))
 
 
-@pytest.mark.parametrize(("timeout", "group_timeout"), [(LIMIT, 100), pytest.param(None, 4, marks=pytest.mark.slow)])
-def test_a_rank_that_never_arrives_is_named_at_either_timeout(timeout, group_timeout, tmp_path):
-    outcomes = ranks.launch(3, fit_without_rank_2, tmp_path, timeout, group_timeout, timeout=60)
+@pytest.mark.slow
+@pytest.mark.parametrize("timeout", [LIMIT, None])
+def test_a_rank_that_never_arrives_is_named_when_the_strategy_gives_up(timeout, tmp_path):
+    outcomes = ranks.launch(3, fit_without_rank_2, tmp_path, timeout, timeout=60)
     assert [outcome.exitcode for outcome in outcomes] == [1, 1, 0]
     assert verdict(tmp_path) == [("launch_config", [2])]
     if timeout:
         assert logs.verdict(outcomes[0].output + outcomes[1].output)[0] == ("launch_config", [2])
+
+
+def fit_late(folder, late):
+    if os.environ["RANK"] == str(late):
+        time.sleep(4 * LIMIT)
+    fit(folder, Regression(2))
+
+
+@pytest.mark.parametrize("late", [0, pytest.param(1, marks=pytest.mark.slow)], ids=["with the store", "another"])
+def test_a_rank_with_long_work_before_fit_is_named_and_waited_for(late, tmp_path):
+    outcomes = ranks.launch(2, fit_late, tmp_path, late, timeout=60)
+    assert [outcome.exitcode for outcome in outcomes] == [0, 0]
+    assert f"never arrived: rank {late}" in outcomes[1 - late].output
+    assert not logs.verdict(outcomes[1].output + outcomes[0].output)
+    assert not list(tmp_path.glob("crash_reports/*/*"))
+
+
+def fit_as_launched(folder, variables, options):
+    os.environ.update(variables)
+    fit(folder, Regression(2), strategy=FSDP2SafeStrategy(), **options)
+
+
+@pytest.mark.parametrize(
+    ("variables", "options"), [({"LOCAL_RANK": "2"}, {"devices": 2}), ({}, {"devices": 2, "num_nodes": 4})]
+)
+def test_a_launch_that_does_not_fit_is_left_to_the_strategy_to_explain(variables, options, tmp_path):
+    (outcome,) = ranks.launch(1, fit_as_launched, tmp_path, variables | {"WORLD_SIZE": "3"}, options, timeout=60)
+    assert "does not fit the job" in outcome.error
 
 
 class Preparing(Regression):
@@ -58,6 +89,13 @@ def download():
             time.sleep(file.write(bytes(20_000)) and 0.1)
 
 
+def parse():
+    """One call that holds the GIL for seconds, as ``json.load`` of a large file does."""
+    start = time.process_time()
+    sum(range(10**7))
+    sum(range(int(10**7 * 4 * LIMIT / (time.process_time() - start))))
+
+
 @pytest.mark.slow
 def test_a_rank_that_hangs_before_any_hook_ends_the_job_and_is_named(tmp_path):
     outcomes = ranks.launch(2, fit_after, tmp_path, planted.stall, timeout=60)
@@ -67,12 +105,39 @@ def test_a_rank_that_hangs_before_any_hook_ends_the_job_and_is_named(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("work", "timeout"), [(download, LIMIT), (planted.pause, None)])
+@pytest.mark.parametrize(("work", "timeout"), [(download, LIMIT), (parse, LIMIT), (planted.pause, None)])
 def test_a_slow_start_up_is_reported_but_not_ended(work, timeout, tmp_path):
     outcomes = ranks.launch(2, fit_after, tmp_path, work, timeout, timeout=60)
     assert [outcome.exitcode for outcome in outcomes] == [0, 0]
     assert "behind: rank 0" in outcomes[0].output + outcomes[1].output
     assert not list(tmp_path.glob("crash_reports/*/*"))
+
+
+@pytest.mark.parametrize(("rank", "reads"), [(512, True), (513, False)])
+def test_only_a_few_ranks_of_a_large_job_read_all_records_in_a_slow_start_up(rank, reads, tmp_path, monkeypatch):
+    slow, looks = recorder.Recorder(tmp_path, rank, 4096, torch.device("cpu")), []
+    monkeypatch.setattr(slow, "everyone", lambda: looks.append(rank) or [slow.record])
+    slow.position, watch = (recorder.START_UP, time.monotonic() - 1000), watchdog._Watch(slow, 600)
+    for _ in range(4):
+        watch.check()
+    slow.finish()
+    assert slow.record.stall
+    assert bool(looks) == reads
+
+
+def test_neither_a_slow_rank_nor_an_earlier_attempts_error_has_all_ranks_read_all_records():
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True)
+
+    def hears_alarm(started=0.0, **state):
+        peers = Peers(("127.0.0.1", store.port), 0, "run", Record(0, 2, "host", 1, started, time=10.0, **state), 2)
+        peers.records()
+        peers.close()
+        return peers.hears_alarm
+
+    assert not hears_alarm(stall={"is_fatal": False})
+    assert hears_alarm(errors=["KeyError"])
+    assert hears_alarm()
+    assert not hears_alarm(started=20.0)
 
 
 def fit_on_nodes(folder, module, **options):
@@ -113,6 +178,7 @@ def spin_one_gpu(module, step):
 
 
 def fit_on_gpus(folder):
+    os.environ["TORCH_NCCL_ENABLE_TIMING"] = "1"
     ranks.trainer(strategy="ddp", default_root_dir=folder, callbacks=[Watchdog(20)]).fit(Regression(4, spin_one_gpu))
 
 

@@ -2,12 +2,14 @@ import os
 import shutil
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import torch.distributed as dist
 
 from lightning_safety import from_pretrained
+from lightning_safety.checkpoint.hf.hub import _Repository
 from lightning_safety.checkpoint.hf.pretrained import streaming
 from tests.support import hub, models, ranks
 
@@ -90,6 +92,39 @@ def test_a_cached_model_loads_while_the_hub_is_down(server, tmp_path):
     shutil.rmtree(tmp_path / "models--org--model/.no_exist")  # `hf download` leaves no such notes
     server.failing = {"": 503}
     assert last_weight(tmp_path) == first_commits_weight()
+
+
+def test_a_cached_model_loads_without_the_token_that_fetched_it(server, tmp_path):
+    last_weight(tmp_path)
+    shutil.rmtree(tmp_path / "models--org--model/.no_exist")
+    next(tmp_path.glob("*/snapshots/*/generation_config.json")).unlink()
+    server.failing = {"": 401}
+    assert last_weight(tmp_path) == first_commits_weight()
+
+
+@pytest.mark.usefixtures("no_pauses")
+def test_ranks_do_not_queue_for_a_file_that_the_hub_does_not_answer_for(server, tmp_path, monkeypatch):
+    last_weight(tmp_path)
+    shutil.rmtree(tmp_path / "models--org--model/.no_exist")
+    server.failing = {"": 503}
+    monkeypatch.setattr("lightning_safety.checkpoint.hf.hub.TURN_SECONDS", 0.1)
+    with ThreadPoolExecutor(1) as rank, _Repository(NAME, {"cache_dir": tmp_path})._lock("adapter_config.json"):
+        assert rank.submit(last_weight, tmp_path).result(20) == first_commits_weight()
+
+
+def load_twice(url, folder):
+    hub.use(url)
+    dist.init_process_group("gloo")
+    before = last_weight(folder)
+    dist.barrier()
+    after = last_weight(folder)
+    dist.barrier()
+    return before, after
+
+
+def test_a_commit_that_is_pushed_during_the_job_is_read_by_the_next_call(server, tmp_path):
+    weights = tuple(models.model(seed=seed).model.norm.weight.tolist() for seed in range(2))
+    assert ranks.run(2, load_twice, server.url, tmp_path) == [weights] * 2
 
 
 def test_a_commit_that_the_user_names_is_kept(server, tmp_path):

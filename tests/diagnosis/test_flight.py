@@ -92,6 +92,7 @@ def test_nccls_dumps_name_the_rank_that_the_log_cannot(states, behind, advice, t
     finding = diagnose([tmp_path], pytest.fail)[0]
     assert (finding.cause, finding.ranks) == ("hang", behind)
     assert advice in finding.advice
+    assert ("TORCH_NCCL_ENABLE_TIMING=1" in finding.evidence) == (not behind)
 
 
 class MakesAFolder:
@@ -112,8 +113,8 @@ def test_a_dump_that_is_torn_or_holds_code_is_skipped(is_torn, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_the_users_settings_of_the_recorder_stay(monkeypatch, tmp_path):
-    chosen = {"TORCH_FR_BUFFER_SIZE": "0", "TORCH_NCCL_ENABLE_TIMING": "0", "TORCH_FR_DUMP_TEMP_FILE": "mine_"}
+def test_the_users_settings_of_the_recorder_stay_and_nothing_is_timed(monkeypatch, tmp_path):
+    chosen = {"TORCH_FR_BUFFER_SIZE": "0", "TORCH_FR_DUMP_TEMP_FILE": "mine_"}
     monkeypatch.setattr(os, "environ", dict(chosen))
     flight_recorder.turn_on()
     with flight_recorder.dumping_into(tmp_path):

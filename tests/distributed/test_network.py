@@ -1,7 +1,8 @@
-"""Ranks on several hosts are tested in ``tests/cluster``. These run on one."""
+"""Ranks on several hosts are tested in ``tests/hosts``. These run on one."""
 
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from functools import partial
 
 import pytest
 import torch.distributed as dist
@@ -35,7 +36,7 @@ def test_an_attempt_meets_none_of_the_keys_of_one_that_died_while_it_started(ser
 
 
 def test_a_rank_that_does_not_come_ends_the_wait(server):
-    with pytest.raises(dist.DistStoreError, match="1/2 clients joined"):
+    with pytest.raises(dist.DistStoreError, match="1/2 clients joined; never arrived: rank 1"):
         network.fresh_store(server, 0, 2, timedelta(seconds=0.05))
 
 
@@ -45,8 +46,7 @@ def test_on_one_machine_no_interface_is_chosen(server, monkeypatch):
     assert network.INTERFACE not in network.os.environ
 
 
-def test_an_interface_that_a_host_lacks_is_named_on_every_rank(server, monkeypatch):
-    monkeypatch.setenv(network.INTERFACE, "nothing0")
-    for rank in on_threads(2, network._try_ring, server):
+def test_an_interface_that_a_host_lacks_is_named_on_every_rank(server):
+    for rank in on_threads(2, partial(network._try_links, interface="nothing0", address=""), server):
         with pytest.raises(ConnectionError, match=r"has no interface 'nothing0' .* only .*lo.*GLOO_SOCKET_IFNAME"):
             rank.result()

@@ -47,9 +47,11 @@ def rows(epoch):
     return torch.randn(BATCH * STEPS, 8, generator=generator), torch.randn(BATCH * STEPS, 1, generator=generator)
 
 
-def main(scratch, shared, strategy="fsdp2_safe", epochs=1, resume=False, timeout=None, group_timeout=1800):
+def main(scratch, shared, strategy="fsdp2_safe", epochs=1, resume=False, timeout=None, group_timeout=1800, came=None):
     rank, nodes, shared = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), Path(shared)
     (shared / f"imported{rank}").touch()
+    while len(list(shared.glob("imported*"))) < (came or nodes):  # a busy machine must not use up the short timeouts
+        time.sleep(0.1)
     if strategy == "ddp":  # it stands in for NCCL, which finds its own way; the callbacks' gloo must too
         os.environ["GLOO_SOCKET_IFNAME"] = "eth0"
         torch.distributed.init_process_group("gloo")

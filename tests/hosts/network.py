@@ -63,6 +63,10 @@ class Host(Namespaces):
             command = [*self.enter, sys.executable, *map(str, arguments)]
             self.launcher = subprocess.Popen(command, env=variables, stdout=log, stderr=log)
 
+    def learn_name(self, other):
+        with self.folder.with_suffix(".hosts").open("a") as names:
+            names.write(f"{other.address} {other.name}\n")
+
     def unplug(self):
         """Its packets vanish, and nobody is told."""
         self._switch.shell('ip link set "$1" down', self._port)
@@ -85,11 +89,11 @@ class Cluster:
         name = f"host{index}-{secrets.token_hex(3)}"
         self.hosts.append(Host(name, index, self._switch, self._folder / f"disk{index}", self.scratch))
 
-    def torchrun(self, hosts, *script, nodes=None, options=()):
+    def torchrun(self, hosts, *script, nodes=None, address=None, options=()):
         """Start one rank on each of the hosts, in a job of so many nodes."""
         job = [
             f"--nnodes={nodes or len(hosts)}",
-            f"--master-addr={self.hosts[0].address}",
+            f"--master-addr={address or self.hosts[0].address}",
             f"--master-port={PORT}",
             *options,
         ]

@@ -1,12 +1,14 @@
 """Jobs on three hosts, whose names resolve to loopback. These need root: ``pytest -m hosts``."""
 
 import json
+import re
 import sys
 import time
 
 import pytest
 import torch
 
+from lightning_safety.callbacks.watchdog import SHORTEST_STALL
 from lightning_safety.diagnosis.sources import diagnose
 from tests.hosts import job
 from tests.hosts.network import Cluster
@@ -36,8 +38,10 @@ def script(cluster, **settings):
 
 def wait_for(cluster, mark, hosts):
     def is_there():
+        if all((cluster.shared / f"{mark}{host.index}").exists() for host in hosts):
+            return True
         assert all(host.launcher.poll() is None for host in hosts), cluster.logs
-        return all((cluster.shared / f"{mark}{host.index}").exists() for host in hosts)
+        return False
 
     cluster.wait_until(is_there, START)
 
@@ -86,7 +90,8 @@ def test_three_hosts_train_and_two_resume_as_one_process_would(cluster):
     assert not diagnose(folders(cluster.hosts), print)
 
     two = cluster.hosts[:2]
-    cluster.torchrun(two, *script(cluster, epochs=2, resume=True))
+    two[1].learn_name(two[0])  # the rendezvous by a name that is loopback on its own host, as SLURM gives it
+    cluster.torchrun(two, *script(cluster, epochs=2, resume=True), address=two[0].name)
     assert cluster.statuses(two, START) == [0, 0], cluster.logs
     assert_one_processes_update(two, epochs=2)
 
@@ -95,6 +100,18 @@ def test_the_callbacks_find_the_other_hosts_under_ddp(cluster):
     cluster.torchrun(cluster.hosts, *script(cluster, strategy="ddp"))
     assert cluster.statuses(cluster.hosts, START) == [0, 0, 0], cluster.logs
     assert_one_processes_update(cluster.hosts, epochs=1)
+
+
+def test_a_link_between_two_of_four_hosts_that_is_blocked_is_named_on_every_host(cluster):
+    cluster.add_host()
+    _, one, _, other = cluster.hosts
+    one.shell('ip route add blackhole "$1"', other.address)
+    cluster.torchrun(cluster.hosts, *script(cluster))
+    wait_for(cluster, "imported", cluster.hosts)
+    assert all(cluster.statuses(cluster.hosts, MINUTE))
+    for host in cluster.hosts:
+        assert re.search(f"cannot connect .* {one.name} .* {other.name} .*GLOO_SOCKET_IFNAME", host.log), cluster.logs
+    assert diagnose(folders(cluster.hosts), print)[0].cause == "network"
 
 
 def test_a_host_that_dies_is_named_even_without_its_disk(cluster):
@@ -129,9 +146,11 @@ def test_a_host_whose_script_never_arrives_is_named(cluster):
     *others, victim = cluster.hosts
     slurm = f"SLURM_JOB_NODELIST={','.join(host.name for host in cluster.hosts)}"
     hangs_on_the_last = ["--no-python", "env", slurm, "sh", "-c", '[ "$RANK" = 2 ] && sleep 600; exec "$@"', "sh"]
-    cluster.torchrun(cluster.hosts, *hangs_on_the_last, sys.executable, *script(cluster, timeout=TIMEOUT))
+    wait = SHORTEST_STALL + TIMEOUT  # the watchdog names it first
+    settings = {"timeout": TIMEOUT, "group_timeout": wait, "came": len(others)}
+    cluster.torchrun(cluster.hosts, *hangs_on_the_last, sys.executable, *script(cluster, **settings))
     wait_for(cluster, "imported", others)
-    assert all(cluster.statuses(others, TIMEOUT + MINUTE))
+    assert all(cluster.statuses(others, wait + MINUTE))
     for paths in (folders(cluster.hosts), records(others), logs(others)):
         assert_named(victim, ["launch_config"], paths)
 

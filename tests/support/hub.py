@@ -31,7 +31,7 @@ class Handler(BaseHTTPRequestHandler):
         commit = hub.resolve(revision)
         hub.requests.append((self.command, revision, file))
         if status := next((status for part, status in hub.failing.items() if part in file), None):
-            return self.answer(status, {})
+            return self.answer(status, {"X-Error-Code": "GatedRepo"} if status == 401 else {})
         if not file:
             return self.answer(200, {}, json.dumps({"id": "org/model", "sha": commit}).encode())
         if not (path := hub.commits[commit] / file).exists():

@@ -146,8 +146,12 @@ class Recorder:
         current = {rank: record for rank, record in newest.items() if record.time > mine.process_started}
         return [record for _, record in sorted((current | {mine.rank: mine}).items())]
 
+    def raise_alarm(self) -> None:
+        with suppress(OSError):
+            self.alarm.touch()
+
     def hears_alarm(self) -> bool:
-        return os.access(self.alarm, os.F_OK) or bool(self.peers and self.peers.has_trouble)
+        return os.access(self.alarm, os.F_OK) or bool(self.peers and self.peers.hears_alarm)
 
     def is_saving_in_background(self) -> bool:
         """Whether another thread works on a checkpoint: our strategy's, or that of Lightning's ``AsyncCheckpointIO``.
@@ -186,7 +190,7 @@ class Recorder:
         if self.peers and self.position[0] == START_UP:
             self.peers.call_the_roll()
         self.write()
-        self._raise_alarm()
+        self.raise_alarm()
         is_echo = any(item.cause == "network" and item.weight is Weight.ECHO for item in read_errors(self.record))
         if self.peers and is_echo and not self.record.saw_die and (dead := self.peers.watch_for_dead_nodes()):
             self.record.saw_die = dead
@@ -262,11 +266,7 @@ class Recorder:
             if (self.folder / f"rank{rank}.json").exists():  # or else it had finished
                 self.record.saw_die = self.record.saw_die | {str(rank): time.time()}
                 self.write()
-                self._raise_alarm()
-
-    def _raise_alarm(self) -> None:
-        with suppress(OSError):
-            self.alarm.touch()
+                self.raise_alarm()
 
 
 def _chain(error: BaseException) -> list[BaseException]:

@@ -7,16 +7,17 @@ without a request, so only the first rank to need a file fetches it. None of thi
 import hashlib
 import json
 import logging
-import os
 import re
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
 
+from lightning_safety.compat.torch.distributed import default_collectives_begun
 from lightning_safety.compat.torch.store_client import connect, store_address
 
 log = logging.getLogger(__name__)
@@ -24,8 +25,11 @@ log = logging.getLogger(__name__)
 WEIGHTS_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 PATIENCE_SECONDS = 60  # with the rank that asks the Hub for all
+TURN_SECONDS = 10  # with one that asks for a small file. If the Hub is down, each would take half a minute in turn
 _OWN_DOWNLOAD = ("force_download", "gguf_file", "variant")  # with these, transformers would not use our files
 _COMMIT = re.compile("[0-9a-f]{40}")
+
+_asked: Counter[str] = Counter()
 
 
 def at_one_commit(name: str, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -88,7 +92,10 @@ def _once_for_the_job(question: str, ask: Callable[[], str]) -> str:
         store = connect(address) if (address := store_address()) else None
     with suppress(dist.DistError):
         if store is not None:
-            return _agree(store, question, ask)
+            # The job may push a commit between two calls. Since a rank may call alone, a count of calls is not enough.
+            question += f"/{default_collectives_begun() if dist.is_initialized() else 0}"
+            _asked[question] += 1
+            return _agree(store, f"{question}/{_asked[question]}", ask)
     return ask()
 
 
@@ -149,19 +156,23 @@ class _Repository:
 
         return try_to_load_from_cache(self._name, self._path(file), self._cache, self._revision)
 
-    def fetch(self, file: str) -> str | None:
+    def fetch(self, file: str, patience: float | None = None) -> str | None:
         """Its path, or None if the model has no such file."""
         if self._is_offline or self._options.get("force_download") or not _COMMIT.fullmatch(self._revision):
             return self._download(file)
         if (known := self.cached(file)) is None:
-            with self._lock(file):
+            with self._lock(file, patience):
                 known = self.cached(file) or self._download(file)
         return known if isinstance(known, str) else None
 
     def fetch_optional(self, file: str) -> str | None:
-        """A model that is in the cache must load while the Hub is down, even if nobody has asked for this file yet."""
+        """A model in the cache must load without the Hub or a token, even if nobody has asked for this file yet."""
+        from huggingface_hub.errors import RepositoryNotFoundError
+
         try:
-            return self.fetch(file)
+            return self.fetch(file, TURN_SECONDS)
+        except RepositoryNotFoundError:
+            return None
         except ConnectionError as error:
             log.warning(f"Going on as if {self._name} had no {file}. {error}")
             return None
@@ -170,17 +181,16 @@ class _Repository:
         return f"{self._subfolder}/{file}" if self._subfolder else file
 
     @contextmanager
-    def _lock(self, what: str) -> Iterator[None]:
+    def _lock(self, what: str, patience: float | None = None) -> Iterator[None]:
         """The library's own lock is taken only after each rank has sent its request."""
         from huggingface_hub.utils import WeakFileLock
 
         folder = self._cache / ".locks" / self._folder
-        with suppress(OSError):
-            folder.mkdir(parents=True, exist_ok=True)
-        if not os.access(folder, os.W_OK):
-            yield
-            return
-        with WeakFileLock(folder / f"{hashlib.sha256(what.encode()).hexdigest()[:16]}.lock"):
+        with ExitStack() as held:
+            with suppress(OSError):  # the cache is read-only, or the patience has run out
+                folder.mkdir(parents=True, exist_ok=True)
+                name = hashlib.sha256(what.encode()).hexdigest()[:16]
+                held.enter_context(WeakFileLock(folder / f"{name}.lock", timeout=patience))
             yield
 
     def _download(self, file: str) -> str | None:

@@ -33,4 +33,15 @@ def find_rank(trainer: Trainer) -> tuple[str, int] | None:
         return None
     strategy.set_world_ranks()
     environment = strategy.cluster_environment
-    return (environment.main_address, environment.main_port) if trainer.world_size > 1 else None
+    try:
+        return (environment.main_address, environment.main_port) if trainer.world_size > 1 else None
+    except NotImplementedError:  # XLA's ranks meet at no address
+        return None
+
+
+def has_device(trainer: Trainer) -> bool:
+    """False for a rank too many on its node."""
+    try:
+        return trainer.strategy.root_device is not None
+    except IndexError:
+        return False

@@ -10,11 +10,10 @@ from torch._C import _distributed_c10d as c10d
 
 # Each setting's names, the present one first. torch warns of the other, which is all that version 2.7 knows.
 _OURS = 0 if hasattr(c10d, "_dump_fr_trace") else -1
+# Not TORCH_NCCL_ENABLE_TIMING, whose events can keep collectives from overlapping with compute (pytorch#143890).
 _DEFAULTS = {
     ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"): "2000",
     ("TORCH_NCCL_DUMP_ON_TIMEOUT",): "1",
-    # Without it, nothing tells a GPU that waits in a collective from one that has not got there.
-    ("TORCH_NCCL_ENABLE_TIMING",): "1",
 }
 _DUMP_FILE = ("TORCH_FR_DUMP_TEMP_FILE", "TORCH_NCCL_DEBUG_INFO_TEMP_FILE")
 _NCCL_PREFIX = "nccl_trace_rank_"

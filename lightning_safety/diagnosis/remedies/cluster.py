@@ -66,7 +66,7 @@ REMEDIES = {
         ("never arrived",): (
             "Read that host's own log. If there is none, the launcher never started it, or the host is down. If the "
             "script started there, it failed or was still busy before trainer.fit, or it cannot reach MASTER_ADDR. "
-            "Exclude a node that is named again."
+            "The others wait for it until the strategy's timeout. Exclude a node that is named again."
         ),
         ("gai error",): _HOST_NAME,
         ("clients joined", "Timed out initializing process group", "RendezvousTimeoutError"): (
