@@ -1,5 +1,7 @@
 """The figures are compared with a count of the router's own choices in one plain process."""
 
+import copy
+import io
 import warnings
 from collections import defaultdict
 from functools import partial
@@ -8,11 +10,14 @@ import numpy as np
 import pytest
 import torch
 from torch.utils.data import default_collate
+from transformers import AutoModelForSeq2SeqLM
 
 from lightning_safety import FSDP2SafeStrategy, RouterMonitor
 from lightning_safety.measure.expert_load import ExpertLoad
+from lightning_safety.measure.gradients import block_of
+from tests.parallel.experts.cases import EP, STACKS, adapted, needs_interface
 from tests.parallel.test_compile import record_graphs
-from tests.support import models, monitored, parity, ranks
+from tests.support import models, monitored, parity, qlora, ranks
 from tests.support.layouts import CP, RECOMPUTE, SP, TP
 
 EXPERTS, STEPS, EVERY = 16, 4, 2
@@ -44,21 +49,21 @@ def count_by_hand(build, rows):
     """Each row by itself, cut to its real tokens. The runs have a learning rate of 0."""
     model, counts, figures = build().eval(), defaultdict(lambda: np.zeros(EXPERTS)), {}
 
-    def count(index, router, args, output):
+    def count(block, router, args, output):
         has_choices = isinstance(output, tuple) and not output[-1].is_floating_point()
         logits = output[-1] if isinstance(output, tuple) else output
         for expert in (output[-1] if has_choices else logits.topk(model.config.num_experts_per_tok).indices).flatten():
-            counts[index][expert] += 1
+            counts[block][expert] += 1
 
     for name, module in model.named_modules():
         if name.endswith((".gate", ".router")):
-            module.register_forward_hook(partial(count, int(name.split(".")[2])))
+            module.register_forward_hook(partial(count, f"model.{block_of(name)}"))
     window = len(rows) // STEPS * EVERY
     for start in range(0, len(rows), window):
         counts.clear()
         for row in rows[start : start + window]:
             model(row["input_ids"][row["attention_mask"] == 1][None])
-        loads = {f"moe/max_load/model.model.layers.{index}": c.max() / c.mean() for index, c in counts.items()}
+        loads = {f"moe/max_load/{block}": c.max() / c.mean() for block, c in counts.items()}
         worst = {
             "moe/max_load": max(loads.values()),
             "moe/dead_fraction": max((c == 0).mean() for c in counts.values()),
@@ -93,12 +98,13 @@ def fit(options, build, rows, step=parity.model_loss, **settings):
     return {step: {key: value for key, value in metrics.items() if key.startswith("moe/")} for step, metrics in logged}
 
 
-def compare(cases):
+def compare(cases, references=None):
+    """``references`` has the model to count by hand, where that is built in another way."""
     rows = models.rows(4 * STEPS, length=13)
     for options, build, *step in cases:
         accumulate = 2 // parity.data_ranks(options if isinstance(options, dict) else {})[1]
         found = fit(options, build, rows, *step, accumulate_grad_batches=accumulate, val_check_interval=accumulate)
-        assert found == count_by_hand(mixtral if build is compiled else build, rows), (options, build)
+        assert found == count_by_hand((references or {}).get(build, build), rows), (options, build)
 
 
 def test_figures_equal_a_count_by_hand_in_every_layout():
@@ -121,8 +127,65 @@ def test_figures_hold_with_tensor_and_context_parallelism_together():
     ranks.run(4, compare, [(SP | CP, mixtral), (TP | CP, mixtral), (SP | UNPADDED, mixtral)])
 
 
+def on_experts(build=mixtral):
+    return adapted(build, parameters=STACKS)
+
+
+@needs_interface
+def test_figures_hold_under_expert_parallelism_with_adapters_on_the_experts():
+    ranks.run(2, compare, [(EP | RECOMPUTE, on_experts)])
+
+
+def compare_in_4_bits(folder, layouts):
+    ours = partial(on_experts, partial(qlora.by_us, folder, qlora.four_bit()))
+    theirs = partial(on_experts, partial(qlora.by_transformers, folder, qlora.four_bit(), experts=True))
+    compare([(layout, ours) for layout in layouts], {ours: theirs})
+
+
+@pytest.mark.slow
+@needs_interface
+def test_figures_hold_under_expert_parallelism_in_the_other_layouts_and_in_4_bits(tmp_path):
+    ranks.run(4, compare, [(EP | SP, mixtral), (EP | TP, on_experts), (EP | CP | UNPADDED, mixtral), (SP, on_experts)])
+    pytest.importorskip("bitsandbytes")
+    mixtral().save_pretrained(tmp_path)
+    ranks.run(2, compare_in_4_bits, tmp_path, [EP, TP])
+
+
+def with_copies(model, batch):
+    """As a moving-average teacher is made, and as a script saves a whole model."""
+    torch.save(model, stream := io.BytesIO())
+    assert b"lightning_safety" not in stream.getvalue()
+    copy.deepcopy(model)(torch.full_like(batch["input_ids"], 5))
+    return parity.model_loss(model, batch)
+
+
+def test_a_copy_or_a_pickle_of_the_model_is_not_watched():
+    ranks.run(1, compare, [("auto", mixtral, with_copies)])
+
+
+def switch():
+    sizes = {"d_kv": 8, "d_ff": 16, "num_decoder_layers": 2, "decoder_start_token_id": 0}
+    sparse = {"num_sparse_encoder_layers": 1, "num_sparse_decoder_layers": 1, "router_jitter_noise": 0.0}
+    return models.model("switch_transformers", auto=AutoModelForSeq2SeqLM, **sizes, **sparse)
+
+
+def compare_one_hot():
+    model, rows = switch(), models.rows(4, kind="full")
+    figures = fit("auto", switch, rows, limit_val_batches=0)[1]
+    logits = []
+    model.encoder.block[1].layer[-1].mlp.router.classifier.register_forward_hook(lambda *call: logits.append(call[-1]))
+    model(**default_collate(rows))
+    counts = logits[0].argmax(-1).flatten().bincount(minlength=4)
+    assert figures["moe/max_load/model.encoder.block.1"] == pytest.approx(counts.max() / counts.float().mean())
+
+
+@needs_interface
+def test_one_hot_choices_are_not_taken_for_numbers_of_experts():
+    ranks.run(1, compare_one_hot)
+
+
 def compare_compiled():
-    compare([("ddp_find_unused_parameters_true", compiled)])
+    compare([("ddp_find_unused_parameters_true", compiled)], {compiled: mixtral})
     graphs = record_graphs()
     options = {"compile": True} | RECOMPUTE
     compare([(options, mixtral)])

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch._dynamo
@@ -54,15 +55,22 @@ def after_forward(module: nn.Module, hook: Callable[..., Any]) -> None:
 def listening(
     module: nn.Module, before: Callable[..., Any] | None = None, after: Callable[..., Any] | None = None
 ) -> Iterator[None]:
-    """One more hook with a fixed number, for as long as the block lasts."""
+    """One more hook with a fixed number, for as long as the block lasts. A copy or a pickle of the module lacks it."""
     hooks, take_keywords, hook = (
         (module._forward_pre_hooks, module._forward_pre_hooks_with_kwargs, before)
         if before is not None
         else (module._forward_hooks, module._forward_hooks_with_kwargs, after)
     )
     hooks[_LISTENER_ID], take_keywords[_LISTENER_ID] = hook, True  # type: ignore[assignment]
+    for table in (hooks, take_keywords):
+        vars(table)["__reduce_ex__"] = partial(_without_listener, table)
     try:
         yield
     finally:
-        hooks.pop(_LISTENER_ID, None)
-        take_keywords.pop(_LISTENER_ID, None)
+        for table in (hooks, take_keywords):
+            table.pop(_LISTENER_ID, None)
+            vars(table).pop("__reduce_ex__", None)
+
+
+def _without_listener(table: dict[int, Any], _protocol: int) -> tuple[Any, ...]:
+    return type(table), (), None, None, iter([item for item in table.items() if item[0] != _LISTENER_ID])

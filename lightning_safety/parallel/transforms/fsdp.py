@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from lightning_utilities.core.rank_zero import rank_zero_warn
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
@@ -15,6 +14,7 @@ from torch.distributed.tensor import DTensor, Shard
 
 from lightning_safety.compat.torch.sharding.dtensor import local
 from lightning_safety.compat.torch.sharding.fsdp import ensure_mean, outside_inference_mode, units_in
+from lightning_safety.compat.torch.sharding.uneven import cut_unevenly
 from lightning_safety.diagnosis.ranks import name_ranks
 from lightning_safety.distributed.mesh import Mesh
 from lightning_safety.distributed.sync_check import Message, Phase, as_bytes, checksum, sync_check
@@ -25,7 +25,7 @@ from lightning_safety.parallel.runtime.root import Root
 from lightning_safety.parallel.transforms.precision import needs_master_weight
 from lightning_safety.parallel.transforms.quantize import check_quantized
 
-_MOST_EXCESS, _LARGE = 1.25, 2**24  # a stack of more weights that is shared out less evenly is worth a warning
+_MOST_EXCESS = 1.05  # of a rank's share of the experts, before the copies that an uneven cut takes are worth it
 
 
 def check_weights(module: nn.Module, mesh: Mesh) -> None:
@@ -80,7 +80,8 @@ def shard(unit: nn.Module, mesh: DeviceMesh, left_out: Set[nn.Parameter], option
     ensure_mean(mesh)
     reduce_dtype = torch.promote_types(options.compute_dtype, torch.float32)
     offload = CPUOffloadPolicy(pin_memory=mesh.device_type != "cpu") if options.cpu_offload else OffloadPolicy()
-    cuts = {weight: Shard(_even_dim(weight, mesh.size(mesh.ndim - 1))) for weight in _stacked_weights(unit)}
+    stacks, ranks = list(_stacked_weights(unit, left_out)), mesh.size(mesh.ndim - 1)
+    cuts = {weight: Shard(_even_dim(weight, ranks)) for *_, weight in stacks}
     fully_shard(
         unit,
         mesh=mesh,
@@ -92,6 +93,9 @@ def shard(unit: nn.Module, mesh: DeviceMesh, left_out: Set[nn.Parameter], option
         offload_policy=offload,
         ignored_params=set(left_out),
     )
+    for module, name, weight in stacks:
+        if hasattr(module, "num_experts") and _is_better_cut_by_rows(weight, ranks):
+            cut_unevenly(unit, module.get_parameter(name), weight)
 
 
 def prefetch_inner_units(blocks: Sequence[Any]) -> None:
@@ -108,24 +112,24 @@ def gather_for_inference(unit: Any, *_: Any) -> None:
             unit.unshard()
 
 
-def _stacked_weights(unit: nn.Module) -> Iterator[nn.Parameter]:
+def _stacked_weights(unit: nn.Module, left_out: Set[nn.Parameter]) -> Iterator[tuple[nn.Module, str, nn.Parameter]]:
+    """Those that no unit inside this one has taken."""
+    taken = {part for inner in units_in(unit) for part in inner.modules()}
     for module in () if isinstance(unit, Root) else filter(has_stacked_weights, unit.modules()):
-        yield from module.parameters(recurse=False)
+        for name, weight in module.named_parameters(recurse=False):
+            if module not in taken and weight not in left_out:
+                yield module, name, weight
 
 
 def _even_dim(weight: nn.Parameter, ranks: int) -> int:
     """FSDP would pad a few experts to the number of ranks, and leave most ranks nothing. It pads no other dimension."""
-    shape = local(weight).shape
-    if even := [dim for dim, size in enumerate(shape) if size % ranks == 0]:
-        return even[0]
-    if (excess := math.ceil(shape[0] / ranks) * ranks / shape[0]) > _MOST_EXCESS and shape.numel() > _LARGE:
-        fits = [count for count in range(1, 2 * ranks) if any(size % count == 0 for size in shape)]
-        nearest = [*[count for count in fits if count < ranks][-1:], *[count for count in fits if count > ranks][:1]]
-        rank_zero_warn(
-            f"{ranks} ranks divide no dimension of stacked experts of {tuple(shape)}, so some of them hold "
-            f"{excess:.1f} times an even share. Shard the experts over {' or '.join(map(str, nearest))} ranks instead."
-        )
-    return 0
+    return next((dim for dim, size in enumerate(local(weight).shape) if size % ranks == 0), 0)
+
+
+def _is_better_cut_by_rows(weight: nn.Parameter, ranks: int) -> bool:
+    """Whether the ranks divide none of its dimensions, and each expert's rows go round more evenly than the experts."""
+    excess = [math.ceil(size / ranks) * ranks / size for size in local(weight).shape]
+    return len(excess) == 3 and min(excess) > 1 and excess[0] > _MOST_EXCESS * excess[1]
 
 
 def _from_rank_zero(tensor: Tensor, mesh: Mesh) -> Tensor:

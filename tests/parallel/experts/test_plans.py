@@ -32,14 +32,12 @@ def share_of_mixtral(size, layout):
 def shares():
     eight, tensor = {"expert_parallel_size": 8}, {"tensor_parallel_size": 4}
     found = [share_of_mixtral(64, layout) for layout in ({}, eight, tensor, eight | tensor, HSDP, eight | HSDP)]
-    with pytest.warns(UserWarning, match=r"24 ranks divide no dimension.* 3.0 times an even share.*16 or \d+"):
-        assert share_of_mixtral(24, {}) > 2.5
-    return found
+    return found + [share_of_mixtral(24, layout) for layout in ({}, eight)]  # which divide none of its dimensions
 
 
 @needs_interface
-def test_a_rank_of_64_holds_a_64th_of_mixtral_8x7b_in_every_layout():
-    assert ranks.run(1, shares) == [[pytest.approx(1, abs=0.01)] * 6]
+def test_a_rank_holds_an_even_share_of_mixtral_8x7b_in_every_layout():
+    assert ranks.run(1, shares) == [[pytest.approx(1, abs=0.01)] * 8]
 
 
 def as_a_list():

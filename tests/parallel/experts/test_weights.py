@@ -26,21 +26,21 @@ from tests.parallel.experts.cases import (
     three_steps,
 )
 from tests.strategies.test_optimizers import train_and_resume
-from tests.support import models, parity, training
-from tests.support.layouts import RECOMPUTE, TP
+from tests.support import models, parity, qlora, training
+from tests.support.layouts import OFFLOAD, RECOMPUTE, TP
 from tests.support.traffic import Traffic
 
 FEW = {"family": "mixtral", "num_local_experts": 2}
 
 
-def resumes(path, first, *others):
+def resumes(path, first, *others, **sizes):
     """Weights and Adam's moments come back bit for bit in each of the other layouts."""
-    (trainer := training.trainer(layout=first, max_steps=1)).fit(training.Module(**FEW), training.loader())
+    (trainer := training.trainer(layout=first, max_steps=1)).fit(training.Module(**FEW | sizes), training.loader())
     trainer.save_checkpoint(path)
     saved = training.state(trainer)
     for layout in others:
         resumed = training.trainer(layout=layout, max_steps=1)
-        resumed.fit(training.Module(seed=1, **FEW), training.loader(), ckpt_path=path)
+        resumed.fit(training.Module(seed=1, **FEW | sizes), training.loader(), ckpt_path=path)
         assert training.differences(saved, training.state(resumed)) == [], layout
     if training.rank() == 0:
         export(path, path.with_suffix(""))
@@ -56,6 +56,52 @@ def few_experts_fill_all_ranks(options):
 
 def test_two_experts_on_four_ranks_resume_in_another_layout(tmp_path):
     run(4, {"resume": partial(resumes, tmp_path / "a.ckpt", EP, {})})
+
+
+def indivisible(**changes):
+    """Neither 3 ranks nor 6 divide a dimension of its experts."""
+    return mixtral(**{"num_local_experts": 2, "intermediate_size": 40} | changes)
+
+
+def uneven_rows_fill_all_ranks(options, build=indivisible, **settings):
+    module = three_steps(options, build, gradient_clip_val=0.1, **settings)
+    for weight in (weight for weight in module.parameters() if weight.ndim == 3):
+        assert 0.9 < weight.to_local().numel() * module.trainer.world_size / weight.numel() < 1.1
+    return module
+
+
+def takes_new_data():
+    model = uneven_rows_fill_all_ranks(RECOMPUTE, accumulate_grad_batches=2).model
+    for weight in experts_of(model)[0].parameters():
+        weight.data = torch.linspace(-1, 1, weight.numel()).view(weight.shape)
+    (plain := indivisible()).load_state_dict(parity.whole_weights(model))
+    with torch.no_grad():
+        torch.testing.assert_close(model(saving.TOKENS.to(model.device)).logits.cpu(), plain(saving.TOKENS).logits)
+
+
+def test_experts_fill_ranks_that_divide_none_of_their_dimensions():
+    run(3, {"trained, then written": takes_new_data})
+
+
+@pytest.mark.slow
+@needs_interface
+def test_uneven_rows_beside_the_other_options(tmp_path):
+    indivisible().save_pretrained(tmp_path / "stored")
+    fused = partial(torch.optim.AdamW, lr=1e-3, eps=1e-3, fused=True)
+    cases = {
+        "offload": partial(uneven_rows_fill_all_ranks, OFFLOAD, optimizer=fused),
+        "adapted": partial(uneven_rows_fill_all_ranks, {}, partial(adapted, indivisible, parameters=STACKS)),
+        "load": partial(loading.compare, partial(loaded, tmp_path / "stored"), {}),
+        "resume": partial(resumes, tmp_path / "a.ckpt", {}, {}, {"replicate_size": 3}, intermediate_size=40),
+    }
+    if find_spec("bitsandbytes"):
+        from tests.parallel.test_four_bit import check
+
+        indivisible(hidden_size=64, intermediate_size=64).save_pretrained(tmp_path / "blocks")
+        cases["4 bits"] = partial(check, tmp_path / "blocks", {}, qlora.four_bit())
+    run(3, cases)
+    layouts = {"ep": EP | {"verify": True}, "tp": TP}
+    run(6, {name: partial(uneven_rows_fill_all_ranks, layout) for name, layout in layouts.items()})
 
 
 def moves_a_third_of_the_bytes():
@@ -128,6 +174,20 @@ def with_a_hook():
     return model
 
 
+def scaled_by_expert():
+    """Remote code may keep a number for each expert, as a parameter or as a buffer."""
+    model = mixtral()
+
+    class Scaled(type(experts_of(model)[0])):
+        def forward(self, hidden_states, top_k_index, top_k_weights):
+            return super().forward(hidden_states, top_k_index, top_k_weights * (self.gain * self.scale)[top_k_index])
+
+    for experts in experts_of(model):
+        experts.__class__, experts.gain = Scaled, torch.nn.Parameter(torch.linspace(1, 2, 4))
+        experts.register_buffer("scale", torch.linspace(2, 0.5, 4))
+    return model
+
+
 def copy_computes_with_all_experts():
     model, plain = three_steps(EP).model, mixtral()
     plain.load_state_dict(parity.whole_weights(model))
@@ -144,6 +204,7 @@ def test_on_two_ranks(tmp_path):
         "save_pretrained": partial(saving.save_after_fit, tmp_path / "saved", EP, family="mixtral"),
         "a penalty": exact(EP, step=with_a_penalty),
         "a hook": exact(EP, with_a_hook),
+        "a number for each expert": exact(EP, scaled_by_expert),
         "a copy": copy_computes_with_all_experts,
     }
     if find_spec("bitsandbytes"):

@@ -54,7 +54,7 @@ class Tally:
             starts, experts = self._place(layers, own.device)
             if self._rows is None:
                 self._rows = own.new_zeros(self._starts[-1], dtype=torch.long)
-            places = torch.stack(choices).minimum(experts) + starts
+            places = torch.stack(choices).clamp(min=-1).minimum(experts) % (experts + 1) + starts
             self._rows.index_add_(0, places.flatten(), own.long()[:, None].expand_as(places).flatten())
             self._rows.index_add_(0, (starts + experts + 1).flatten(), own.sum().expand(len(layers)))
         self._is_training, self._in_batch, self._real = False, None, None
@@ -83,10 +83,14 @@ class Tally:
     def _hear(self, index: int, choices: Tensor) -> None:
         if not (self._is_training and self._counts and choices.numel()):
             return
-        router, choices = self._routers[index], choices.reshape(-1, choices.shape[-1])
+        router = self._routers[index]
+        if choices.shape[1:] == (1, router.experts):  # Switch's are one-hot, and all zero for a token that it drops
+            choices = torch.where(choices.any(-1), choices.argmax(-1), router.experts)
+        choices = choices.reshape(-1, choices.shape[-1])
         if (key := (router.model, len(choices))) not in self._own:
             self._own[key] = self._own_tokens(router, len(choices), choices.device)
-        self._heard[self._own[key], choices.shape[-1]].append((index, choices.long()))
+        own = self._own[key]
+        self._heard[own, choices.shape[-1]].append((index, choices.to(own.device, torch.long)))
 
     def _own_tokens(self, router: Router, seen: int, device: torch.device) -> Tensor:
         """Where the tokens cannot be matched with the rows, as in ``generate``, all are taken to be real."""

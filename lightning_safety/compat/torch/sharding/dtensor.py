@@ -17,7 +17,7 @@ _STOCK: Any = vars(torch._C.TensorBase)["data"]
 _records: WeakValueDictionary[int, Any] = WeakValueDictionary()  # FSDP's, by the id of their shard
 
 
-def own_part(whole: Tensor, like: DTensor, dims: Iterable[int] | None = None) -> Tensor:
+def own_part(whole: Tensor, like: DTensor | DTensorSpec, dims: Iterable[int] | None = None) -> Tensor:
     """This rank's part of a tensor, were it spread as ``like`` is along these dimensions of its mesh, or along all."""
     mesh = like.device_mesh
     for dim in sorted(range(mesh.ndim) if dims is None else dims, reverse=True):  # FSDP cuts what was split before
@@ -113,7 +113,7 @@ def _adopt(record: Any, part: Tensor) -> Tensor:
         return part
     padded = torch.zeros(size, dtype=part.dtype, device=part.device, pin_memory=record.pin_memory)
     record._sharded_param_data = padded.view(-1)
-    return padded.narrow(dim, 0, part.shape[dim]).copy_(part) if part.numel() else part
+    return padded.narrow(dim, 0, part.shape[dim]).copy_(part).contiguous() if part.numel() else part
 
 
 class Watched(nn.Parameter):

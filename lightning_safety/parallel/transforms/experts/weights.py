@@ -8,6 +8,7 @@ from collections.abc import Callable, Set
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
@@ -39,9 +40,12 @@ class OwnExperts:
     def _shard(self, left_out: Set[nn.Parameter], options: Options) -> None:
         group, factors = self._mesh.expert, list(map(adapter_factors, self.adapters))
         by_rows, by_columns = ({layer for pair in factors for layer in pair[half]} for half in range(2))
+        for name, buffer in self.base.named_buffers(recurse=False):
+            if buffer.is_floating_point() and buffer.shape[:1] == (self._total,):
+                self._views[self.base, name] = lambda whole: whole.chunk(group.size)[group.rank]
         for owner in self._module.modules():
             for name, weight in list(owner.named_parameters(recurse=False)):
-                is_stack = weight.ndim > 1 and len(weight) == self._total
+                is_stack = weight.shape[:1] == (self._total,) and (weight.ndim > 1 or owner is self.base)
                 if weight in left_out:
                     if is_stack:
                         self._views[owner, name] = partial(local_chunk, dim=0, group=group)
@@ -78,3 +82,7 @@ class OwnExperts:
 
 def _divide(divisor: int, gradients: Tensor) -> None:
     gradients.div_(divisor)
+    if not gradients.is_cpu:
+        # With a hook, FSDP goes on in another stream than the one that owns this buffer. Unless there are replicas it
+        # keeps no reference, so the next unit could reduce into it while it is still being cast, added or offloaded.
+        gradients.record_stream(torch.get_device_module(gradients.device).current_stream())
