@@ -165,13 +165,14 @@ def _read(path: Path) -> Dump:
         stored = _PlainData(io.BytesIO(file.read(_LARGEST))).load()
     configs = {name: json.loads(config["ranks"]) for name, config in stored.get("pg_config", {}).items()}
     entries: dict[str, dict[int, Call]] = defaultdict(dict)  # coalesced calls share a number
-    members = {}
+    members: dict[str, list[int]] = {}
     for entry in stored["entries"]:
         if entry.get("is_p2p") or entry["process_group"][1] == HOSTS_CHANNEL:
             continue
         group, number = entry["process_group"][0], int(entry["collective_seq_id"])
         ranks = [int(rank) for rank in configs.get(group, [])]
-        group = f"{group}@{min(ranks)}" if ranks and min(ranks) else str(group)  # disjoint groups may share a name
+        first = min(ranks, default=0)
+        group = f"{group}@{first}" if first else str(group)  # disjoint groups may share a name
         # gloo leaves a finished collective "scheduled", and NCCL retires one that has timed out.
         is_done = entry["retired"] if entry["profiling_name"].startswith("gloo") else entry["state"] == "completed"
         entries[group][number], members[group] = Call(number, _describe(entry), not is_done), ranks

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, Literal, TypeVar, get_args
+from typing import Any, Literal, TypeVar, cast, get_args
 
 import numpy as np
 import torch.distributed as dist
@@ -134,7 +134,7 @@ class HostGroup:
             result, failure = pickle.loads(self.reduce(own if self.rank == 0 else np.zeros(length, np.uint8)).data)
         if failure is not None:
             _raise_first([failure] + [None] * (self.size - 1), cause)
-        return result
+        return cast(T, result)
 
     def _all_gather(self, own: np.ndarray, sizes: np.ndarray) -> np.ndarray:
         """All ranks' values in a row, by Bruck's algorithm: each hop doubles what a rank has of those after it."""

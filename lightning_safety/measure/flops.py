@@ -90,8 +90,8 @@ def _layer(path: list[str], after: int) -> int:
 
 def _size(owner: nn.Module, weight: Tensor, shape: torch.Size) -> int:
     if (weights := getattr(owner, "packed_weights", {})) and not weight.is_floating_point():  # codes, or their scales
-        codes = {owner.get_parameter(f"{name}_codes"): packed for name, packed in weights.items()}
-        return math.prod(codes[weight].shape) if weight in codes else 0
+        shapes = (packed.shape for name, packed in weights.items() if owner.get_parameter(f"{name}_codes") is weight)
+        return sum(map(math.prod, shapes))
     if isinstance(owner, nn.Linear) and not weight.is_floating_point():  # quantized, with several values to a byte
         return owner.in_features * owner.out_features
     return math.prod(shape)

@@ -44,8 +44,8 @@ def verify(module: nn.Module, mesh: Mesh, options: Options) -> list[str]:
 
 
 def name_layout(options: Options) -> str:
-    names = ("tensor_parallel_size", "sequence_parallel", "context_parallel_size")
-    names += ("expert_parallel_size", "padding_free")
+    names = ["tensor_parallel_size", "sequence_parallel", "context_parallel_size"]
+    names += ["expert_parallel_size", "padding_free"]
     chosen = [f"{name}={value}" for name in names if (value := getattr(options, name)) is not getattr(Options, name)]
     return ", ".join(chosen) or "data parallelism"
 

@@ -97,7 +97,8 @@ def note_how_it_ended(attempt: Attempt) -> None:
     if not findings and end:
         return
     step, heard = attempt.last_heard
-    outcome, message, fields = "killed", "It ended without a word.", {}
+    outcome, message = "killed", "It ended without a word."
+    fields: dict[str, object] = {}
     if findings:
         first = findings[0]
         record = next((record for record in everyone if record.rank in first.ranks), everyone[0])

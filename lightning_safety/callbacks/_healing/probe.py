@@ -87,8 +87,9 @@ class Probe:
             """To a strategy, None says that no backward follows."""
             with suppress(_LastBackward):
                 output = step(*arguments)
+                loss: Any = output.get("loss") if isinstance(output, Mapping) else output
                 if module.automatic_optimization:
-                    losses.append(output.get("loss") if isinstance(output, Mapping) else output)
+                    losses.append(loss)
 
         with intercepted(module, "manual_backward", backward), intercepted(module, "training_step", training_step):
             forward_only(self._trainer, *copied(batch.arguments)[0])

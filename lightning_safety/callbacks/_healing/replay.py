@@ -59,7 +59,7 @@ class _Results:
     def by_stage(self) -> list[np.ndarray]:
         return [
             _numbers(self.losses),
-            *(np.linalg.norm(_numbers(n), keepdims=True) for n in (self.own_norms, self.final_norms)),
+            *(np.atleast_1d(np.linalg.norm(_numbers(n))) for n in (self.own_norms, self.final_norms)),
         ]
 
 
@@ -70,12 +70,9 @@ class Replay:
         self._trainer, self._trail = trainer, trail
         self._number, self._results = -1, _Results()
         self._calls: list[_Call] = []
-        for name, around in [
-            ("batch_to_device", self._record),
-            ("training_step", self._record),
-            ("backward", self._measure),
-        ]:
-            until_the_end.enter_context(intercepted(trainer.strategy, name, around))
+        for name in ("batch_to_device", "training_step"):
+            until_the_end.enter_context(intercepted(trainer.strategy, name, self._record))
+        until_the_end.enter_context(intercepted(trainer.strategy, "backward", self._measure))
 
     def run(self, optimizer: Optimizer, hosts: HostGroup) -> Outcome:
         """All ranks call this, in ``on_before_optimizer_step``. The step goes on with its first gradients."""
@@ -123,14 +120,14 @@ def _gradients_set_aside(trainer: Trainer) -> Iterator[None]:
     gradients = {weight: weight.grad for weight in _weights(trainer)}
     dense = [local(gradient) for gradient in gradients.values() if gradient is not None and not gradient.is_sparse]
     saved = [gradient.to("cpu", copy=True) for gradient in dense]
-    for gradient in dense:
-        gradient.zero_()
+    for tensor in dense:
+        tensor.zero_()
     for weight, gradient in gradients.items():
         if gradient is not None and gradient.is_sparse:
             weight.grad = None
     yield
-    for gradient, values in zip(dense, saved, strict=True):
-        gradient.copy_(values)
+    for tensor, values in zip(dense, saved, strict=True):
+        tensor.copy_(values)
     for weight, gradient in gradients.items():
         if weight.grad is not gradient:
             weight.grad = gradient

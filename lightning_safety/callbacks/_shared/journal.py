@@ -62,14 +62,15 @@ class _Writing(Journal):
         self._writer.event("start", 0, time=round(beginning.time, 3), version=VERSION, **beginning.fields)
         until_the_end.callback(self._end)
         save, validation, *between_epochs = steps.interruptions(trainer)
-        for method, around in [
+        wrapped: list[tuple[tuple[Any, str], Callable[..., Any]]] = [
             ((trainer.strategy, "on_train_batch_start"), self._batch_begins),
             (steps.batch_is_processed(trainer), self._batch_ends),
             (save, self._save),
             (validation, self._validate),
             *((method, self._pause) for method in between_epochs),
             ((trainer.strategy, "on_exception"), self._fail),
-        ]:
+        ]
+        for method, around in wrapped:
             until_the_end.enter_context(intercepted(*method, around))
 
     def add(self, step: int, values: Mapping[str, float], is_thinned: bool = False) -> None:
@@ -116,10 +117,11 @@ class _Writing(Journal):
             self.add(self._step, {"time": time.time(), "seconds": self._last_seconds})
 
     @contextmanager
-    def _outside_steps(self) -> Iterator[dict[str, float]]:
+    def _outside_steps(self) -> Iterator[dict[str, Any]]:
         """Gives the block's own ``seconds`` afterwards, without those of such a block inside it."""
         self._flush()
-        began, paused_before, own = time.perf_counter(), self._paused, {}
+        began, paused_before = time.perf_counter(), self._paused
+        own: dict[str, Any] = {}
         yield own
         seconds = time.perf_counter() - began - (self._paused - paused_before)
         self._paused += seconds

@@ -196,9 +196,11 @@ class _Repository:
     def _download(self, file: str) -> str | None:
         from huggingface_hub import constants, errors, hf_hub_download
 
-        where = {"revision": self._revision, "cache_dir": self._cache, "local_files_only": self._is_offline}
+        where: dict[str, Any] = {"revision": self._revision, "cache_dir": self._cache}
         try:
-            return hf_hub_download(self._name, self._path(file), **where, **self._options)
+            return hf_hub_download(
+                self._name, self._path(file), local_files_only=self._is_offline, **where, **self._options
+            )
         except (errors.HFValidationError, errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
             raise
         except Exception as error:

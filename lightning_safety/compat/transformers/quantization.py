@@ -58,7 +58,7 @@ def quantized_names(model: Any, settings: Any, stacked: Collection[str]) -> list
     from transformers.quantizers import AutoHfQuantizer
 
     bitsandbytes.functional()
-    memo = {id(tensor): torch.empty(tensor.shape, device="meta") for tensor in model.buffers()}
+    memo: dict[int, Any] = {id(tensor): torch.empty(tensor.shape, device="meta") for tensor in model.buffers()}
     memo |= {id(weight): nn.Parameter(torch.empty(weight.shape, device="meta")) for weight in model.parameters()}
     memo |= {id(layer): nn.Identity() for layer in model.modules() if bitsandbytes.is_linear_4bit(layer)}
     skeleton = copy.deepcopy(model, memo)

@@ -18,7 +18,7 @@ class Experts(NamedTuple):
     """The experts of a block."""
 
     path: str  # of the outermost adapter, if they have any
-    count: int
+    num_experts: int
     on_chunks: bool  # of a split sequence, each tensor-parallel rank brings other tokens
 
 

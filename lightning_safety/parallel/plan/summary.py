@@ -46,7 +46,7 @@ def describe_stacks(plan: Plan, options: Options) -> list[str]:
             share = _weights(styles) / _weights(stack.blocks.values())
             size = options.tensor_parallel_size
             parts.append(f"{len(styles)} projections split in {size} ({share:.0%} of the weights)")
-        if counts := [each.experts.count for each in split.blocks if each.experts]:
+        if counts := [each.experts.num_experts for each in split.blocks if each.experts]:
             size = options.expert_parallel_size
             parts.append(f"{counts[0]} experts shared out over {size} ranks, {counts[0] // size} on each")
         if split.splits_sequence:

@@ -96,12 +96,13 @@ def pack_weights(
         spare_from_averaged_models()
         owner.register_load_state_dict_pre_hook(_check_format)
         vars(owner).update({ATTRIBUTE: weights, "weight_dtype": options.compute_dtype, "is_recomputed": is_recomputed})
+        stock: type = type(owner)
         if (kind := linear_kind(owner)) and kind.is_plain and "forward" not in vars(owner):
-            owner.__class__, owner.is_fused_head = layers.linear_class(type(owner)), owner in heads
+            owner.__class__, owner.is_fused_head = layers.linear_class(stock), owner in heads
             LINEAR_KINDS[type(owner)] = LinearKind()
         else:
             outer = _outermost_adapter(module, owner)
-            owner.__class__ = layers.general_class(type(owner), tuple(weights), outer is not None)
+            owner.__class__ = layers.general_class(stock, tuple(weights), outer is not None)
             if outer is not None:
                 layers.go_around(outer)
 

@@ -14,7 +14,7 @@ RULE = (
     "(within a node first), then no recomputation"
 )
 _TENSOR, _CONTEXT, _EXPERTS = "tensor_parallel_size", "context_parallel_size", "expert_parallel_size"
-_CHECKPOINTING = (False, True, "offload")  # each needs less memory than the one before
+_CHECKPOINTING: tuple[Any, ...] = (False, True, "offload")  # each needs less memory than the one before
 
 
 def cost(job: PlannedJob) -> tuple[int, ...]:

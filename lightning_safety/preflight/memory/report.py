@@ -67,9 +67,9 @@ def as_text(advice: Advice) -> str:
 
 def _choice(advice: Advice) -> list[str]:
     if not advice.offers:
-        flags = " ".join(_flags(advice.prediction.job))
+        nearest = " ".join(_flags(advice.prediction.job))
         start = "No layout that was tried fits" if advice.cut_short else "No layout fits"
-        return [f"{start}, even with one row. The nearest miss is {flags}: {_shortfall(advice.prediction)}."]
+        return [f"{start}, even with one row. The nearest miss is {nearest}: {_shortfall(advice.prediction)}."]
     start = "Layouts that fit, the best first:"
     if advice.alternatives or advice.cut_short:
         start = "No layout fits on the GPUs alone. With CPU offload these do, if the hosts have the memory:"

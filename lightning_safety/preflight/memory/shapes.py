@@ -63,7 +63,7 @@ def tensors(*values: Any) -> list[Tensor]:
     return found
 
 
-def _key(value: Any) -> Hashable:
+def _key(value: Any) -> tuple[Any, ...] | None:
     if isinstance(value, Tensor):
         return value.shape, value.stride(), value.storage_offset(), value.dtype
     if isinstance(value, tuple | list):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
-from matplotlib import rc_context, rcParamsDefault
+from matplotlib import style
 from matplotlib.axes import Axes
 from matplotlib.colors import LinearSegmentedColormap, LogNorm, Normalize, to_rgba
 from matplotlib.figure import Figure
@@ -23,7 +23,9 @@ MARKS = {"restart": ("D", GREY), "save": ("s", GREEN), "rollback": ("<", PURPLE)
 MARKS["skip"] = ("x", RED)
 
 _INK = "#010203"  # stands for the page's own
-_HEAT = LinearSegmentedColormap.from_list("heat", [to_rgba(BLUE, 0.03), to_rgba(BLUE, 0.45), ORANGE, RED], 64)
+_HEAT = LinearSegmentedColormap.from_list(
+    "heat", [to_rgba(BLUE, 0.03), to_rgba(BLUE, 0.45), to_rgba(ORANGE), to_rgba(RED)], 64
+)
 _STYLE = {
     **dict.fromkeys(["text.color", "axes.labelcolor", "xtick.labelcolor", "ytick.labelcolor"], _INK),
     **dict.fromkeys(["axes.edgecolor", "xtick.color", "ytick.color", "grid.color"], GREY),
@@ -215,9 +217,8 @@ def _short(value: float) -> str:
 def _render(panels: list[_Panel], width: float, unit: str, span: tuple[float, float]) -> str:
     """Every panel has its place in inches, since matplotlib's own layouts take longer than all the rest."""
     top = height = sum(panel.inches + _GAP for panel in panels) + _BOTTOM
-    defaults = {name: value for name, value in rcParamsDefault.items() if name != "backend"}  # not the user's own
     # Two charts in one page must not share the names of their clip paths.
-    with rc_context(defaults | _STYLE | {"svg.hashsalt": f"{unit}{width}"}), warnings.catch_warnings():
+    with style.context(["default", _STYLE, {"svg.hashsalt": f"{unit}{width}"}]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser sets the text
         figure = Figure((width, height))
         for panel in panels:

@@ -57,12 +57,12 @@ def find_routers(root: nn.Module) -> Iterator[Router]:
             stacked = [len(weight) for weight in module.parameters(recurse=False) if weight.ndim == 3]
             while name.endswith(".base_layer"):
                 name = name.removesuffix(".base_layer")
-            experts = max([module.num_experts, *stacked])  # type: ignore[type-var]
-            yield Router(block_of(f"{name}."), models.get(module), root.get_submodule(name), experts, argument)  # type: ignore[arg-type]
+            experts = max([module.num_experts, *stacked])
+            yield Router(block_of(f"{name}."), models.get(module), root.get_submodule(name), experts, argument)
         elif (router := _plain_router(module)) is not None:
             yield Router(
                 block_of(f"{name}.router."), models.get(module), router, router.out_features, top_k=module.top_k
-            )  # type: ignore[arg-type]
+            )
 
 
 def _choices_argument(module: nn.Module) -> str | None:

@@ -32,7 +32,7 @@ def cut_unevenly(unit: Any, shard: nn.Parameter, before: Tensor) -> None:
     record.contiguous_sharded_stride = padded.stride()  # of the reduced gradient
     record._contiguous_orig_stride = (padded.stride(0) * ranks, *padded.stride()[1:])  # of the gathered weight
     del record._sharded_param_data
-    record.__class__ = _padding(type(record))
+    record.__class__ = _padding(record.__class__)
     record.sharded_param = nn.Parameter(record.to_sharded_dtensor(part), shard.requires_grad)
     record._setattr_on_modules(record.sharded_param)
     record.reset_sharded_param()  # which pins it under offload
@@ -41,6 +41,8 @@ def cut_unevenly(unit: Any, shard: nn.Parameter, before: Tensor) -> None:
 @cache
 def _padding(stock: Any) -> type:
     class PaddedParam(stock):
+        padded_sharded_param_size: torch.Size
+
         @property
         def _sharded_param_data(self) -> Tensor:
             return _padded(self._sharded_local_tensor, self.padded_sharded_param_size[1]).view(-1)
