@@ -21,6 +21,7 @@ trainer:
     - class_path: lightning_safety.GradientHealthMonitor
       init_args:
         skip_spikes: true
+    - class_path: lightning_safety.RouterMonitor
     - class_path: lightning_safety.PreemptionCheckpoint
     - class_path: lightning_safety.Watchdog
     - class_path: lightning_safety.CrashReporter

@@ -75,7 +75,7 @@ def test_nan_on_one_rank_leaves_the_run_as_if_that_batch_had_never_been(layout, 
             torch.testing.assert_close(poisoned, clean, rtol=0, atol=1e-6 if ranks.ON_GPU else 0)
             skips = [text for text in said if text.startswith("Step 1 was skipped on all ranks")]
             assert len(skips) == (rank == 0)
-            assert all(text.endswith("The loss was not finite on rank 1.") for text in skips)
+            assert all("The loss was not finite on rank 1. That was batch 1 of epoch 0" in text for text in skips)
 
 
 class SpoiltAfterAveraging(Tuned):

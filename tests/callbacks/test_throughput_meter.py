@@ -118,7 +118,7 @@ def test_the_slowest_rank_is_the_one_that_is_waited_for(layout):
 def test_what_cannot_be_known_is_left_out_and_explained_once(caplog):
     with caplog.at_level(logging.INFO):
         last = meter(Regression(3)).steps[2]
-    known = "samples samples_per_sec step_time_sec data_wait_fraction slowest_rank eta_sec"
+    known = "samples samples_per_sec step_time_sec data_wait_fraction slowest_rank eta_sec goodput"
     assert set(last) == {f"throughput/{key}" for key in known.split()}
     assert caplog.text.count("leaves out tokens: a batch had no input_ids") == 1
     assert caplog.text.count("leaves out TFLOP/s and MFU: the module holds no Hugging Face model") == 1

@@ -13,7 +13,8 @@ def test_keys_and_shapes_go_to_the_files_and_back_as_in_transformers(tmp_path, f
     model.save_pretrained(tmp_path)
     stored = safetensors.torch.load_file(tmp_path / "model.safetensors")
     torch.testing.assert_close(hf.as_stored(model, model.state_dict()), stored, rtol=0, atol=0)
-    sources = hf.sources_by_name(model, {key: (value.to("meta"), value.clone) for key, value in stored.items()}, None)
+    files = {key: (value.to("meta"), lambda region=(), value=value: value[region]) for key, value in stored.items()}
+    sources = hf.sources_by_name(model, files, None)
     torch.testing.assert_close({name: read() for name, (_, read) in sources.items()}, dict(model.state_dict()))
 
 
