@@ -24,20 +24,24 @@ class Troubled(L.LightningModule):
     def __init__(self, crashes: bool) -> None:
         super().__init__()
         sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 4}
-        self.model = MixtralForCausalLM(MixtralConfig(vocab_size=256, num_hidden_layers=4, **sizes))
+        config = MixtralConfig(vocab_size=256, num_hidden_layers=4, router_aux_loss_coef=0.1, **sizes)
+        self.model = MixtralForCausalLM(config)
         self.crashes = crashes
 
     def on_train_batch_start(self, batch: torch.Tensor, batch_idx: int) -> None:
         if batch_idx == CRASH and self.crashes:
             raise OSError("The data's disk has gone away.")
         if batch_idx == DIVERGENCE:
-            self.model.model.layers[2].self_attn.o_proj.weight.data.normal_(0, 3)
+            self.model.lm_head.weight.data.normal_(0, 0.5)
 
     def training_step(self, batch: torch.Tensor, batch_idx: int) -> torch.Tensor:
-        return self.model(batch, labels=batch).loss * {SPIKE: 30, NAN: float("nan")}.get(batch_idx, 1)
+        if batch_idx == SPIKE:
+            batch = torch.full_like(batch, 255)
+        loss = self.model(batch, labels=batch, output_router_logits=True).loss
+        return loss * torch.nan if batch_idx == NAN else loss
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.AdamW(self.parameters(), 2e-3)
+        return torch.optim.AdamW(self.parameters(), 1e-3)
 
 
 def main(folder: Path) -> None:

@@ -43,7 +43,7 @@ _CURVES = {  # each panel's title, and its series with their legends
     "Host memory in GiB": {"memory/host_used_gib": ""},
 }
 _NO_METADATA = dict.fromkeys(["Creator", "Date", "Format", "Type"])
-_LEFT, _RIGHT, _GAP, _BOTTOM = 0.85, 0.15, 0.45, 0.45  # inches
+_LEFT, _RIGHT, _GAP, _BOTTOM = 0.85, 0.15, 0.5, 0.45  # inches
 
 
 @dataclass(frozen=True)
@@ -110,8 +110,8 @@ def expert_loads(run: Run, widths: tuple[float, ...]) -> list[str]:
         row[: len(layer)] = layer
     span = (-0.5, image.shape[1] - 0.5)
     draw = partial(_draw_map, image, list(loads), span, Normalize(0, max(3.0, np.nanmax(image))))
-    panel = _Panel(f"Load over an even share, by step {last.step:,}", _map_inches(len(loads)), draw)
-    return [_render([panel], width, "expert", span) for width in widths]
+    panel = _Panel("Load over an even share", _map_inches(len(loads)), draw)
+    return [_render([panel], width, f"expert, at step {last.step:,}", span) for width in widths]
 
 
 def _curve(series: Series, axis: _Axis) -> list[np.ndarray]:
@@ -225,7 +225,7 @@ def _render(panels: list[_Panel], width: float, unit: str, span: tuple[float, fl
             top -= _GAP + panel.inches
             axes = figure.add_axes((_LEFT / width, top / height, 1 - (_LEFT + _RIGHT) / width, panel.inches / height))
             panel.draw(axes)
-            axes.set_title(panel.title, y=1)
+            axes.set_title(panel.title, x=-_LEFT / (width - _LEFT - _RIGHT), y=1)  # clear of a narrow map's key
             axes.set_xlim(span)
             axes.xaxis.set_major_locator(MaxNLocator(round(width), integer=True))
             axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: _short(value)))
