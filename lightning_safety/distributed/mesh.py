@@ -47,6 +47,12 @@ class Mesh:
     checks: Counter[int] = field(default_factory=Counter, compare=False)  # the sync checks so far, by phase
     steady: SteadyState = field(default_factory=SteadyState, compare=False)
 
+    def group_names(self) -> set[str]:
+        """Those of the groups in which the model's collectives run."""
+        sharding = (self.all_ranks, self.across_tensor, self.across_experts)
+        names = {group.group_name for mesh in sharding for group in mesh.get_all_groups()}
+        return {self.tensor.name, self.context.name, self.expert.name, *names}
+
 
 def build_mesh(topology: Topology, device: torch.device, timeout: timedelta | None = None) -> Mesh:
     """Connect the ranks, a collective call. A later Trainer with the same layout gets the same groups."""

@@ -11,12 +11,12 @@ import logging
 import threading
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import cache
 
-from torch.distributed import DistNetworkError
+import torch.distributed as dist
 
 from lightning_safety.compat.torch.distributed import default_collectives_begun
 from lightning_safety.compat.torch.store import job_store
@@ -45,6 +45,7 @@ class Rendezvous:
         if self._hosts.channel is None:
             return
         self._channel = self._hosts.channel
+        self._groups = {dist.group.WORLD.group_name, *mesh.group_names()}  # type: ignore[union-attr]
         self._store = job_store(f"lightning_safety/rendezvous/{self._hosts.first(uuid.uuid4)}")
         threading.Thread(target=self._post_progress, name="rendezvous").start()
 
@@ -59,7 +60,7 @@ class Rendezvous:
             return
         try:
             verdict = "rank 0 has ended" if self._has_lost_rank_zero() else self._meet(call)
-        except DistNetworkError:
+        except dist.DistNetworkError:
             verdict = "rank 0 has ended, or the job's store has"
         if verdict != _ALL_CAME:
             raise RanksOutOfStep(
@@ -99,20 +100,25 @@ class Rendezvous:
         if self._hosts.rank and (failure := self._wait_for_rank_zero(call, key)):
             raise OSError(failure)
 
-    def all_come(self) -> bool:
-        """Whether every rank has stopped where this one has, between two sync checks. All that have get one answer."""
+    def all_come(self, is_routine: bool) -> bool:
+        """Whether every rank has stopped where this one has, between two sync checks. All that have get one answer.
+
+        A wrong no would change an update or end a healthy job, and a rank that is merely late may be ahead in a group
+        of the user's, by another thread or by gloo's sends. So those prove nothing here. A routine check needs no group
+        at all, since a rank that leaves it out has moved its place.
+        """
         if self._hosts.channel is None:
             return True
         store, start, size = self._store, time.monotonic(), self._hosts.size
-        key = f"at/{self._place}"
+        key, proofs = f"at/{self._place}", {"place"} if is_routine else {"place", *self._channel.begun, *self._groups}
         verdict = _ALL_CAME if store.add(f"{key}/count", 1) == size else None
         while verdict is None and not store.check([key]):
             waited = time.monotonic() - start
             time.sleep(min(waited, _POST_SECONDS) / 4)
-            if waited > self._timeout.total_seconds():
-                verdict = "too late"
-            elif waited > _POST_SECONDS:  # unless all come, the next rank of at least one that has come does not
-                verdict = self._why_not_coming([(self._hosts.rank + 1) % size])
+            if waited > (limit := self._timeout.total_seconds()):
+                raise RuntimeError(f"Timed out waiting {1000 * limit:.0f}ms for the other ranks at a sync check.")
+            if waited > _POST_SECONDS:  # unless all come, the next rank of at least one that has come does not
+                verdict = self._why_not_coming([(self._hosts.rank + 1) % size], proofs)
         return store.compare_set(key, "", verdict or _ALL_CAME).decode() == _ALL_CAME
 
     @property
@@ -122,7 +128,7 @@ class Rendezvous:
 
     def _wait_for_rank_zero(self, call: str, key: str) -> str:
         deadline = time.monotonic() + self._timeout.total_seconds()
-        with suppress(DistNetworkError):
+        with suppress(dist.DistNetworkError):
             while not self._has_lost_rank_zero():
                 has_gone_on = self._why_not_coming([0])  # asked first, since it may finish and go on in between
                 if self._store.check([key]):
@@ -161,8 +167,8 @@ class Rendezvous:
         store.compare_set("meeting", str(number), str(number + 1))
         return verdict
 
-    def _why_not_coming(self, missing: list[int]) -> str | None:
-        mine = self._progress()
+    def _why_not_coming(self, missing: list[int], proofs: Container[str] | None = None) -> str | None:
+        mine = {key: count for key, count in self._progress().items() if not proofs or key.partition("@")[0] in proofs}
         for rank in missing:
             posted = json.loads(self._store.compare_set(f"progress/{rank}", "", "{}"))  # a get that never waits
             if posted == _ENDED or self._channel.has_ended(rank):

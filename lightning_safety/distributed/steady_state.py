@@ -42,13 +42,13 @@ class SteadyState:
     """Which checks are due. That is the same on all ranks, and outside of training it is all of them."""
 
     def __init__(self) -> None:
-        self._all_come: Callable[[], bool] = lambda: True
+        self._all_come: Callable[[bool], bool] = lambda is_routine: True
         self._join_forward: Callable[[], None] = lambda: None
         self.monitors_have_news: Callable[[], bool] = lambda: False
         self.reset()
 
     @contextmanager
-    def during_run(self, all_come: Callable[[], bool], join_forward: Callable[[], None]) -> Iterator[None]:
+    def during_run(self, all_come: Callable[[bool], bool], join_forward: Callable[[], None]) -> Iterator[None]:
         """``all_come`` tells whether every rank has stopped where this one has. ``join_forward`` serves the others."""
         outer = self._all_come, self._join_forward, self.monitors_have_news  # a callback may run another Trainer
         self._all_come, self._join_forward = all_come, join_forward
@@ -89,14 +89,14 @@ class SteadyState:
             return False
         if has_news:
             self._holds[check] = min(_BACKOFF * self._holds[check], _LONGEST_HOLD)
-            if self._all_come():
+            if self._all_come(True):
                 self.due |= check
         self.trail += check.value + phase * (ALL.value + 1)
         return check not in self.due
 
     def interrupt(self, send: Callable[[], T]) -> T | None:
         """Make a check that is no routine, and so cannot wait. None if other ranks have gone on out of its reach."""
-        is_heard = self.due == ALL or self._all_come()
+        is_heard = self.due == ALL or self._all_come(False)
         try:
             return send() if is_heard else self._deliver(send)
         finally:
@@ -109,6 +109,7 @@ class SteadyState:
         They may as well wait in a collective of the user's, and torch cannot call a collective off. Hence the thread.
         """
         result: Future[T] = Future()
+        self.trail += 1  # or this could pass for a routine check of the same phase
 
         def deliver() -> None:
             try:

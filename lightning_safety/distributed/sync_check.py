@@ -67,6 +67,7 @@ class Message(NamedTuple):
     logged: int = 0  # a checksum of the keys that wait to be synced
     settings: int = 0  # a checksum of numbers that all ranks are about to act on
     # After forward:
+    returned: int = 0  # from an automatic ``training_step``
     vote: int = 0  # a checksum of how the loss is to be weighted; 0 on a rank that has no loss yet
     unhooked: int = 0  # no parameter has a hook, nor can get one before backward
     untouched: int = 0  # none of the user's code can change the gradients between the monitors and their clipping
@@ -131,6 +132,7 @@ def expected_check(mesh: Mesh, message: Message, when: str = "") -> Replies:
         merged[-1]
         or shortest_trail < longest_trail
         or any(map(replies.differ, ("phase", "out_of_batches", "skipping")))
+        or (replies.differ("returned") and not replies.differ("payload"))  # no rank needs a block any more
     ):
         mesh.steady.follow(ALL)
         raise RanksOutOfStep(f"The ranks are out of step{when}: {_explain(mesh, replies, trail)}")
@@ -178,6 +180,12 @@ def _explain(mesh: Mesh, replies: Replies, trail: int) -> str:
     if len(ways := ranks_by(mesh.hosts.gather(trail))) > 1:
         one, other, *_ = map(name_ranks, ways.values())
         return f"since the last forward, {one} and {other} went through different parts of a batch. {_SAME_PHASES}"
+    if replies.differ("returned"):
+        returned = ranks_by(replies.by_rank("returned"))
+        return (
+            f"{name_ranks(returned[False])} began a backward or a collective inside training_step, and "
+            f"{name_ranks(returned[True])} returned without it. Every rank must make those calls."
+        )
     size = mesh.topology.model_parallel_size
     groups = np.reshape(replies.by_rank("checksum"), (-1, size))
     first = size * int(np.ptp(groups, axis=1).nonzero()[0][0])

@@ -7,6 +7,7 @@ from functools import wraps
 
 import pytest
 import torch
+import torch.distributed as dist
 from lightning.pytorch.callbacks import OnExceptionCheckpoint, Timer
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch.utils.data import default_collate
@@ -149,6 +150,55 @@ def a_rank_that_is_slow():
     assert len(module.seen) == 1
 
 
+def a_slow_rank_that_is_ahead_in_a_group_of_its_own():
+    """As under a save in another thread. It must not seem to have gone on, from a routine check or from any other."""
+    group, pending = dist.new_group(backend="gloo"), []
+
+    def dawdle(self):
+        if self.global_step == LATE and rank() == 1:
+            pending.append(dist.barrier(group, async_op=True))
+            time.sleep(3)
+
+    def catch_up(self):
+        (pending.pop() if pending else dist.barrier(group, async_op=True)).wait()
+
+    def read(self):
+        dawdle(self)
+        self.seen += [self.model.weight.norm().item()] if self.global_step == LATE else []
+
+    def set_rate(self):
+        dawdle(self)
+        self.trainer.optimizers[0].param_groups[0]["lr"] *= self.global_step < LATE
+
+    steady_state.DELIVERY_SECONDS = 1
+    fit(reading := lines.module(on_after_backward=read, on_train_end=catch_up), max_steps=LATE + 2)
+    assert len(reading.seen) == 1
+    fit(halted := lines.module(on_after_backward=set_rate, on_train_end=catch_up))
+    fit(shorter := lines.module(), max_steps=LATE)
+    assert torch.equal(halted.model.weight.to_local(), shorter.model.weight.to_local())
+
+
+def a_rank_that_never_comes():
+    def read(self):
+        if self.global_step == LATE:
+            time.sleep(5) if rank() else self.model.weight.norm().item()
+
+    fit(lines.module(on_after_backward=read), options={"timeout": 3})
+
+
+def calls_that_one_rank_adds_to_a_step():
+    for call in (lambda self, loss: loss.backward(retain_graph=True), lambda self, _: self.trainer.strategy.barrier()):
+
+        def step(self, batch, index, call=call):
+            self.log("loss", loss := self.loss(batch), sync_dist=True)
+            if index == LATE and rank() == 1:
+                call(self, loss)
+            return loss
+
+        with pytest.raises(RanksOutOfStep, match=r"rank 1 began a backward or a collective .* rank 0 returned"):
+            fit(lines.module(training_step=step))
+
+
 def a_time_limit():
     trainer = lines.trainer(max_time=timedelta(hours=1))
     timer = next(callback for callback in trainer.callbacks if isinstance(callback, Timer))
@@ -185,6 +235,10 @@ def test_a_late_change_leaves_the_update_exact():
     ranks.run(2, run_all, a_call_in_inference_mode, gradients_edited_by_a_wrapper)
 
 
+def test_a_backward_or_a_barrier_that_one_rank_adds_is_named_on_all():
+    ranks.run(2, calls_that_one_rank_adds_to_a_step)
+
+
 @pytest.mark.slow
 def test_the_update_stays_exact_through_other_late_changes():
     changes = weights_that_thaw_and_freeze, a_hook_on_a_weight, a_gradient_of_the_inputs, a_collective_before_the_model
@@ -193,7 +247,13 @@ def test_the_update_stays_exact_through_other_late_changes():
 
 @pytest.mark.slow
 def test_a_slow_rank_is_waited_for_and_the_clock_stops_all():
-    ranks.run(2, run_all, a_time_limit, a_rank_that_is_slow)
+    ranks.run(2, run_all, a_time_limit, a_rank_that_is_slow, a_slow_rank_that_is_ahead_in_a_group_of_its_own)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(ranks.ON_GPU, reason="NCCL's watchdog ends the process instead of raising")
+def test_a_rank_that_outlasts_the_timeout_is_not_said_to_have_gone_on():
+    assert "Timed out waiting 3000ms for the other ranks" in ranks.launch(2, a_rank_that_never_comes)[0].error
 
 
 @pytest.mark.slow

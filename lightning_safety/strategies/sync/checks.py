@@ -96,13 +96,12 @@ class SyncChecks:
         if self._may_stop_alone:
             due |= Routine.BATCH_END
         settings = 0 if is_accumulating(self._trainer) else self._hyperparameters.propose(self._trainer.optimizers[0])
-        message = message._replace(logged=fingerprint(pending), settings=settings, due=due)
+        message = message._replace(returned=True, logged=fingerprint(pending), settings=settings, due=due)
         replies = send(self._with_stops(message))
-        if replies.lowest.vote:  # or a rank has strayed, as the next check finds
-            if replies.differ("settings"):
-                self._mesh.steady.follow(self._mesh.steady.due | Routine.OPTIMIZER)
-            self._share_stop(replies)
-            self._share_values(pending, replies, more_to_come=False)
+        if replies.differ("settings"):
+            self._mesh.steady.follow(self._mesh.steady.due | Routine.OPTIMIZER)
+        self._share_stop(replies)
+        self._share_values(pending, replies, more_to_come=False)
         return replies
 
     @cached_property
