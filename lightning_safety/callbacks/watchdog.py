@@ -276,11 +276,10 @@ def _is_judge(record: Record) -> bool:
 
 def _does_nothing(record: Record, everyone: list[Record], limit: float) -> bool:
     """A long call that holds the GIL, such as ``json.load``, silences a rank too. Only its own host can see that."""
-    awake = [other for other in everyone if time.time() - other.time <= limit]
-    if record in awake:
+    if record.time >= (awake := time.time() - limit):
         return record.dormant > limit
     if not record.is_local:
-        return all(other.host != record.host for other in awake)
+        return all(other.host != record.host or other.time < awake for other in everyone)
     with suppress(psutil.Error):
         if process := record.process():
             return process.status() not in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
