@@ -175,11 +175,11 @@ class GradientHealthMonitor(Monitor):
         if seen.spike is not None:
             self._after_spike(step, seen)
         if seen.non_finite is not None:
-            self._after_non_finite(step, seen, np.flatnonzero(reports.column("bad_loss")).tolist())
+            self._after_non_finite(step, seen, np.flatnonzero(reports.by_rank("bad_loss")).tolist())
         elif seen.norms:
             self._in_a_row = 0
-        if (reports.column("bad_weight") != ALL_FINITE).any() and not self._is_rescued(step):
-            step.stop = self._weights.verdict(reports.column("bad_weight").tolist())
+        if reports and reports.highest("bad_weight") != ALL_FINITE and not self._is_rescued(step):
+            step.stop = self._weights.verdict(reports.by_rank("bad_weight")[0].tolist())
         if not step.is_final:
             self._record(step, seen, reports)
 
@@ -279,7 +279,7 @@ class GradientHealthMonitor(Monitor):
     def _record(self, step: Step, seen: _Seen, reports: Reports) -> None:
         """The loss is the ranks' mean where their reports have travelled, and otherwise that of rank 0."""
         own, figures = self._trail.of(step.number).loss, _figures(seen)
-        each_step = {} if own is None else {"loss": float(reports.column("loss").mean()) if reports else own}
+        each_step = {} if own is None else {"loss": reports.mean("loss") if reports else own}
         if (norm := figures.get("grad/norm")) is not None:
             each_step["grad/norm"] = norm
             self._largest = max(self._largest, norm) if math.isfinite(norm) else self._largest

@@ -3,6 +3,7 @@
 import math
 import socket
 import zlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,6 +30,7 @@ LAST_SHARE, NEAR_STEPS = 0.02, 1000
 # long run would not.
 PROOF_STEPS, WARNING_STEPS = 32, 42
 LONG_RUN_STEPS, NOTABLE_RATE = 100_000, MIB
+POOL_NAMES, FULLNESS_LEVELS = 2**32, 2**20  # one number holds both, so the highest names the fullest pool
 # In steps: between readings of a limit that is far off, and between searches for limits, which a running job may get.
 ROOMY_INTERVAL, SEARCH_INTERVAL = 4, 16
 
@@ -47,18 +49,19 @@ class Node:
     peak: float
     limit: float
     headroom: float
+    pinned: float
     growth: Growth
     rank: int | None
 
     @classmethod
-    def of(cls, reports: Reports, ranks: np.ndarray) -> "Node":
-        first, rates = reports[ranks[0]], reports.column("rate")
+    def of(cls, columns: Mapping[str, np.ndarray], ranks: np.ndarray) -> "Node":
+        first, rates = {key: float(column[ranks[0]]) for key, column in columns.items()}, columns["rate"]
         headroom = first["limit"] - first["recent_peak"]
-        steady = ranks[reports.column("steady_steps")[ranks] > 0]
+        steady = ranks[columns["steady_steps"][ranks] > 0]
         growth, rank = Growth(float(rates[ranks].sum())), None
         if len(steady):
-            rank, burst = int(steady[rates[steady].argmax()]), float(reports.column("burst")[ranks].sum())
-            growth = Growth(float(rates[steady].sum()), int(reports[rank]["steady_steps"]), burst)
+            rank, burst = int(steady[rates[steady].argmax()]), float(columns["burst"][ranks].sum())
+            growth = Growth(float(rates[steady].sum()), int(columns["steady_steps"][rank]), burst)
         # The ranks' own growth is free of other programs' noise. But it misses files in /dev/shm and pages that forked
         # workers copy, and once room is short, whatever grows under the limit kills.
         if (
@@ -67,7 +70,8 @@ class Node:
             and first["pool_rate"] > 2 * rates[steady].sum()
         ):
             growth, rank = Growth(first["pool_rate"], int(first["pool_steady_steps"]), first["pool_burst"]), None
-        return cls(ranks, first["used"], first["peak"], first["limit"], headroom, growth, rank)
+        pinned = float(columns["pinned"][ranks].sum())
+        return cls(ranks, first["used"], first["peak"], first["limit"], headroom, pinned, growth, rank)
 
     @property
     def steps_to_limit(self) -> float:
@@ -138,7 +142,7 @@ class MemoryMonitor(Monitor):
 
     @override
     def _measure(self, step: Step) -> None:
-        self._reading = self._host_report(step) | {"steps_left": steps_left(step.trainer)}
+        self._reading = self._host_report(step) | {"steps_left": steps_left(step.trainer), "pinned": UNKNOWN}
 
     @override
     def _is_due(self, step: Step) -> bool:
@@ -158,42 +162,41 @@ class MemoryMonitor(Monitor):
 
     @override
     def _report(self, step: Step) -> RankReport:
-        report = dict(self._reading)
-        device = step.trainer.strategy.root_device
+        if not step.is_shared:
+            return {}
+        own, device = self._reading, step.trainer.strategy.root_device
+        is_blind = math.isnan(own["limit"])
+        level = 0 if is_blind else int(min(1, own["used"] / own["limit"]) * FULLNESS_LEVELS)
+        report = {"fullness": level * POOL_NAMES + own["pool"], "is_blind": is_blind}
         if device.type == "cuda" and (step.is_logged or step.is_final):
-            pinned = pinned_bytes()
-            report |= gpu_memory(device) | {"pinned": UNKNOWN if pinned is None else pinned}
-        return report
+            own["pinned"] = UNKNOWN if (pinned := pinned_bytes()) is None else pinned
+            report |= gpu_memory(device)
+        return own | report
 
     @override
     def _review(self, step: Step, reports: Reports) -> None:
         if not reports:
             return
-        pools, limits = reports.column("pool"), reports.column("limit")
-        self._ranks_in_pool, self._peak = int(np.sum(pools == self._reading["pool"])), UNKNOWN
-        # The worst node is one that grows, or else the fullest.
-        is_suspect = reports.column("steady_steps") + reports.column("pool_steady_steps") > 0
-        is_suspect[np.nan_to_num(reports.column("used") / limits).argmax()] = True
-        nodes = (Node.of(reports, np.flatnonzero(pools == pool)) for pool in dict.fromkeys(pools[is_suspect].tolist()))
-        self._worst = node = min(nodes, key=_danger)
-        if (is_blind := np.isnan(limits)).any():
-            self._explain("a node's use and limit", f"rank {is_blind.argmax()} cannot read its cgroup.")
+        grows = reports.highest("steady_steps") or reports.highest("pool_steady_steps")
+        self._worst = node = self._most_endangered(reports) if grows else self._fullest(reports)
+        self._peak = UNKNOWN
+        if reports.highest("is_blind"):
+            self._explain("a node's use and limit", f"rank {reports.highest_rank('is_blind')} cannot read its cgroup.")
         metrics = {
             "host_used_gib": node.used / GIB,
             "host_limit_gib": node.limit / GIB,
             "host_growth_mib_per_step": node.growth.rate / MIB,
             "host_steps_to_limit": node.steps_to_limit,
         }
-        if "pinned" in reports.keys:
-            by_node = np.bincount(np.unique(pools, return_inverse=True)[1], reports.column("pinned"))
-            metrics |= {"host_pinned_gib": float(by_node.max()) / GIB} | self._review_gpus(reports)
+        if "retries" in reports:
+            metrics |= {"host_pinned_gib": node.pinned / GIB} | self._review_gpus(reports)
         highs = metrics | {"host_used_gib": node.peak / GIB}
         for key in ("host_used_gib", "gpu_peak_allocated_gib", "gpu_peak_reserved_gib"):
             if highs.get(key, UNKNOWN) > self._peaks.get(key, 0.0):
                 self._peaks[key] = highs[key]
         step.metrics |= {f"memory/{key}": value for key, value in metrics.items()}
         if node.growth.steady_steps and not step.is_final:
-            self._act_on_growth(step, node, steps_to_end=reports.column("steps_left").min())
+            self._act_on_growth(step, node, steps_to_end=reports.lowest("steps_left"))
 
     @override
     def _summary(self) -> str | None:
@@ -206,6 +209,27 @@ class MemoryMonitor(Monitor):
         if node is not None and node.growth.steady_steps >= PROOF_STEPS:
             parts.append(f"host memory growing by {node.growth.rate / MIB:.1f} MiB a step")
         return f"Memory: {', '.join(parts)}" if parts else None
+
+    def _fullest(self, reports: Reports) -> Node:
+        """A collective call, unless all ranks are under one limit. It names no ranks, since none is to blame."""
+        assert self._hosts is not None
+        if reports.lowest("pool") < reports.highest("pool"):
+            is_in = self._reading["pool"] == reports.highest("fullness") % POOL_NAMES
+            nothing = dict.fromkeys(self._reading, UNKNOWN) | {"rate": 0.0, "pinned": 0.0}
+            (reports,) = Reports.share(self._hosts, [self._reading if is_in else nothing])
+        used, peak, limit, recent_peak = map(reports.highest, ("used", "peak", "limit", "recent_peak"))
+        pinned, growth = reports.total("pinned"), Growth(reports.total("rate"))
+        return Node(np.empty(0, int), used, peak, limit, limit - recent_peak, pinned, growth, None)
+
+    def _most_endangered(self, reports: Reports) -> Node:
+        """Of the nodes that grow, and the fullest. A collective call."""
+        columns = dict(zip(self._reading, reports.by_rank(*self._reading), strict=True))
+        pools = columns["pool"]
+        self._ranks_in_pool = int(np.sum(pools == self._reading["pool"]))
+        is_suspect = columns["steady_steps"] + columns["pool_steady_steps"] > 0
+        is_suspect[reports.highest_rank("fullness")] = True
+        nodes = (Node.of(columns, np.flatnonzero(pools == pool)) for pool in dict.fromkeys(pools[is_suspect].tolist()))
+        return min(nodes, key=_danger)
 
     def _host_report(self, step: Step) -> RankReport:
         self._own_trend.add(self._footprint.read())
@@ -257,22 +281,20 @@ class MemoryMonitor(Monitor):
             step.stop = Stop("host_oom", node.ranks.tolist() if node.rank is None else [node.rank], message)
 
     def _review_gpus(self, reports: Reports) -> dict[str, float]:
-        def most(key: str) -> float:
-            return float(reports.column(key).max())
-
+        most = reports.highest
         self._retries = [*self._retries[-2:], most("retries")]
         # A few retries at the start are normal. Ones that keep coming stall every rank, and come before an error.
         if len(self._retries) == 3 and self._retries[0] < self._retries[1] < self._retries[2]:
             self._warn(
                 "retries",
-                f"The GPU of rank {reports.column('retries').argmax()} is nearly full: its allocator has had to "
+                f"The GPU of rank {reports.highest_rank('retries')} is nearly full: its allocator has had to "
                 f"empty its cache {most('retries'):.0f} times. Use a smaller micro-batch or activation "
                 "checkpointing, or, if lengths vary, set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.",
             )
         return {
             "gpu_peak_allocated_gib": most("peak_allocated") / GIB,
             "gpu_peak_reserved_gib": most("peak_reserved") / GIB,
-            "gpu_headroom_gib": float(reports.column("headroom").min()) / GIB,
+            "gpu_headroom_gib": reports.lowest("headroom") / GIB,
             "gpu_outside_torch_gib": most("outside_torch") / GIB,
             "gpu_alloc_retries": most("retries"),
         }

@@ -73,9 +73,9 @@ class PreemptionCheckpoint(Monitor):
 
     @override
     def _review(self, step: Step, reports: Reports) -> None:
-        signals = reports.column("signal")
-        received = {int(rank): int(signals[rank]) for rank in signals.nonzero()[0]}
-        if received:
+        if reports and reports.highest("signal"):
+            (signals,) = reports.by_rank("signal")
+            received = {int(rank): int(signals[rank]) for rank in signals.nonzero()[0]}
             first = signal.Signals(next(iter(received.values())))
             message = f"Preempted: {name_ranks(list(received))} received {first.name} in step {step.number}."
             requeue = _requeue_signal(step.trainer) in received.values()

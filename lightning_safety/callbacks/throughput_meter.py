@@ -19,7 +19,7 @@ from lightning_safety.compat.lightning.loop.steps import is_accumulating, steps_
 from lightning_safety.compat.transformers.models import find_models
 from lightning_safety.measure import peaks
 from lightning_safety.measure.flops import FlopModel, flop_model
-from lightning_safety.measure.timing import Arrivals, latest_rank
+from lightning_safety.measure.timing import Arrivals
 from lightning_safety.measure.tokens import count_samples, find_rows
 from lightning_safety.measure.work import Batch, Tally, Work
 
@@ -84,8 +84,7 @@ class ThroughputMeter(Monitor):
         # The ranks have not added up the batches since the last logged step. All of them are here, unlike in
         # ``state_dict``, which anyone may call.
         if self._hosts is not None:
-            own = vars(self._take_uncounted())
-            self._add_to_totals(Reports(own, self._hosts.table(list(own.values()))))
+            self._add_to_totals(*Reports.share(self._hosts, [vars(self._take_uncounted())]))
             checkpoint["callbacks"][self.state_key] = self.state_dict()
 
     @override
@@ -97,7 +96,8 @@ class ThroughputMeter(Monitor):
         self._all_steps, self._all_seconds, self._all_waiting = 0, 0.0, 0.0
         self._devices, self._goodput = trainer.world_size, UNKNOWN
         sampling = getattr(trainer.strategy, "distributed_sampler_kwargs", None) or {}
-        self._model_parallel_size = trainer.world_size // sampling.get("num_replicas", trainer.world_size)
+        sharing = trainer.world_size // sampling.get("num_replicas", trainer.world_size)
+        self._counts = trainer.global_rank % sharing == 0  # for the ranks that share its batches, which are neighbours
         self._peak = self.peak_tflops or self._known_peak(trainer.strategy.root_device)
         self._meets_after_forward = step_control(trainer) is not None
         self._sees_batches = not step_fetches(trainer)
@@ -124,7 +124,7 @@ class ThroughputMeter(Monitor):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if batch is not None or not self._sees_batches:  # a loader's None is passed over, with no start
+        if self._counts and (batch is not None or not self._sees_batches):  # a loader's None is passed over
             (self._tally if self._timer.is_warm else self._warm_up).add(self._batch)
         self._batch = UNSEEN
         self._timer.batch_ended(is_step=not is_accumulating(trainer))
@@ -148,16 +148,17 @@ class ThroughputMeter(Monitor):
         self._timer.step_ended()
         if step.is_shared or not self._meets_after_forward:
             self._timer.ranks_have_met()
-        if not (reports and reports.keys):
+        if not reports:
             return
         self._add_to_totals(reports)
-        self._goodput = reports[0]["goodput"]
+        self._goodput = reports.highest("goodput")  # which only rank 0 knows
         metrics = self._totals | {"goodput": self._goodput}
-        if steps := int(reports[0]["steps"]):
-            work = Work(*(self._over_job(reports, f"timed_{name}") for name in vars(Work())))
-            seconds, waiting = (float(reports.column(key).max()) for key in ("seconds", "waiting"))
+        if steps := int(reports.highest("steps")):
+            work = Work(*(reports.total(f"timed_{name}") for name in vars(Work())))
+            seconds, waiting = reports.highest("seconds"), reports.highest("waiting")
             metrics |= self._rates(work, steps, seconds, waiting)
-            metrics["slowest_rank"], lag = latest_rank([reports.column(point) for point in Arrivals.POINTS])
+            lag, point = max((reports.highest(point) - reports.lowest(point), point) for point in Arrivals.POINTS)
+            metrics["slowest_rank"] = reports.highest_rank(point)
             journal(step.trainer).add(step.number, {"throughput/slowest_rank_lag_sec": lag}, is_thinned=True)
             metrics["eta_sec"] = steps_left(step.trainer) * seconds / steps
             self._all_timed += work
@@ -201,11 +202,8 @@ class ThroughputMeter(Monitor):
             "mfu": tflops / self._peak,
         }
 
-    def _over_job(self, reports: Reports, key: str) -> float:
-        return float(reports.column(key)[:: self._model_parallel_size].sum())  # a group's ranks are neighbours
-
     def _add_to_totals(self, reports: Reports) -> None:
-        self._totals = {name: total + self._over_job(reports, name) for name, total in self._totals.items()}
+        self._totals = {name: total + reports.total(name) for name, total in self._totals.items()}
         if math.isnan(self._totals["tokens"]):
             self._explain("tokens", "a batch had no input_ids. If it has tokens, pass count_tokens=.")
         if math.isnan(self._totals["samples"]):

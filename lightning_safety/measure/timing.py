@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 
 Moment = Any  # a CUDA event, or seconds on the host's clock
@@ -86,9 +85,3 @@ class Arrivals:
             means[point] = sum(seconds(*span) for span in spans) / max(1, len(spans))
             spans.clear()
         return means
-
-
-def latest_rank(arrivals: list[np.ndarray]) -> tuple[int, float]:
-    """The rank that was furthest behind the first at any point, and the seconds. Each point has all ranks' arrivals."""
-    lateness = np.max([point - point.min() for point in arrivals], axis=0)
-    return int(lateness.argmax()), float(lateness.max())

@@ -92,10 +92,12 @@ def grow_to_the_limit(layout, folder, ckpt_path=None):
     saver = ModelCheckpoint(folder / "saved", save_top_k=0)
     trainer = monitored.trainer(layout, [MemoryMonitor(), saver], enable_checkpointing=True)
     rank = trainer.strategy.cluster_environment.global_rank()
-    growth = 0 if ckpt_path else 10 * rank
-    module = Regression(100, under_a_limit(pytest.MonkeyPatch(), folder / str(rank), lambda step: 400 + growth * step))
-    trainer.fit(module, ckpt_path=ckpt_path)
-    return list(trainer.logger.steps)
+
+    def held(step):
+        return 400 + 10 * rank * (5 if ckpt_path else step)
+
+    trainer.fit(Regression(100, under_a_limit(pytest.MonkeyPatch(), folder / str(rank), held)), ckpt_path=ckpt_path)
+    return {step: logged["memory/host_used_gib"] * 1024 for step, logged in trainer.logger.steps.items()}
 
 
 def test_a_growing_run_saves_and_stops_on_all_ranks_before_the_limit(tmp_path):
@@ -105,7 +107,7 @@ def test_a_growing_run_saves_and_stops_on_all_ranks_before_the_limit(tmp_path):
         assert outcome.error.startswith("RunStopped: Stopped after step 57, before the host runs out of memory.")
         assert "10.0 MiB a step, most of it on the node of rank 1" in outcome.error
     assert "will reach that limit in about 42 steps" in outcomes[0].output
-    assert ranks.run(2, grow_to_the_limit, "ddp", tmp_path, "last")[0] == list(range(58, 100))
+    assert ranks.run(2, grow_to_the_limit, "ddp", tmp_path, "last")[0] == dict.fromkeys(range(58, 100), 450)
 
 
 @pytest.mark.filterwarnings("error:Host memory")

@@ -11,6 +11,7 @@ from lightning.pytorch.demos.boring_classes import BoringModel
 from torch.distributed import distributed_c10d
 
 from lightning_safety import safety_callbacks
+from lightning_safety.callbacks._shared.reports import Reports
 from lightning_safety.checkpoint.storage.manifest import DamagedCheckpointError
 from lightning_safety.compat.torch.memory import fake_ranks
 from lightning_safety.distributed import channel
@@ -56,6 +57,16 @@ def talk(size):
     assert hosts.gather("é" * rank**5) == ["é" * other**5 for other in range(size)]
     assert hosts.gather_to_first(str(rank)) == ([] if rank else list(map(str, range(size))))
     assert hosts.first(lambda: "x" * 10**6) == "x" * 10**6
+
+    figures = np.array([rows[:, 0, 0], np.arange(size) // 2, [np.nan] * (size - 1) + [5]])
+    own = dict(zip(("any", "tied", "last"), figures[:, rank], strict=True))
+    nothing, reports = Reports.share(hosts, [{}, own])
+    assert not nothing
+    for key, values in zip(own, figures, strict=True):
+        found = [read(key) for read in (reports.total, reports.mean, reports.highest, reports.lowest)]
+        np.testing.assert_allclose(found, [values.sum(), values.mean(), np.nanmax(values), np.nanmin(values)])
+        assert reports.highest_rank(key) == np.nanargmax(values)
+    np.testing.assert_array_equal(reports.by_rank(*own), figures)
 
     background = HostGroup(lane="background")
     with ThreadPoolExecutor() as thread:

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
@@ -83,7 +82,7 @@ class Monitor(Callback):
         return {}
 
     def _review(self, step: Step, reports: Reports) -> None:
-        """Read every rank's report, and set the step's ``metrics`` and ``stop``. There are none unless it is shared."""
+        """Read the ranks' reports, and set the step's ``metrics`` and ``stop``. There are none unless it is shared."""
 
     def _summary(self) -> str | None:
         """A line for the end of ``fit``."""
@@ -158,11 +157,9 @@ class Monitor(Callback):
             control = step_control(step.trainer) if self._hosts.size > 1 else None
             step.is_shared = not control.is_quiet() if control else self._hosts.any([_any_news(step.trainer)])[0]
         own = [monitor._report(step) for monitor in monitors]
-        values = [value for report in own for value in report.values()]
-        table = self._hosts.table(values) if step.is_shared else np.empty((0, len(values)))
-        for monitor, keys in zip(monitors, own, strict=True):
-            monitor._review(step, Reports(keys, table[:, : len(keys)]))
-            table = table[:, len(keys) :]
+        shared = Reports.share(self._hosts, own) if step.is_shared else [Reports(self._hosts, {})] * len(own)
+        for monitor, reports in zip(monitors, shared, strict=True):
+            monitor._review(step, reports)
         journal(step.trainer).reviewed(step.number, step.metrics if step.is_logged else {})
         if step.is_logged:
             _log(step)
