@@ -19,7 +19,7 @@ from lightning_safety.checkpoint.hf.pretrained import streaming
 from lightning_safety.measure.flops import flop_model
 from lightning_safety.parallel.four_bit.marks import mark_of
 from tests.parallel.test_four_bit import UNPROVED, needs_stacks
-from tests.support import models, parity, qlora, ranks
+from tests.support import architectures, models, parity, qlora, ranks
 from tests.support.layouts import SP
 from tests.support.qlora import UNEVEN, UNEVEN_EXPERTS, WHOLE_BLOCKS, adapted, by_transformers, by_us, four_bit, saved
 
@@ -142,9 +142,9 @@ def test_other_quantizers_are_refused_by_name_before_anything_is_loaded(tmp_path
         from_pretrained(tmp_path)
 
 
-def start_up(folder, load):
+def start_up(folder, load, **lora):
     logging.getLogger("lightning.pytorch").setLevel(logging.INFO)
-    fit(lambda: adapted(load(folder, four_bit())))
+    fit(lambda: adapted(load(folder, four_bit()), **lora))
 
 
 @needs_stacks
@@ -162,6 +162,16 @@ def start_up(folder, load):
 def test_the_start_up_lines_say_whether_the_experts_are_quantized(tmp_path, load, line):
     (outcome,) = ranks.launch(1, start_up, saved(tmp_path, "mixtral"), load)
     assert line in outcome.output
+    assert outcome.error is None
+
+
+@pytest.mark.slow
+@needs_stacks
+def test_the_start_up_lines_say_that_experts_in_flat_matrices_are_not_quantized(tmp_path):
+    (model := architectures.tiny("dbrx")).save_pretrained(tmp_path)
+    count = sum(weight.numel() for name, weight in model.named_parameters() if ".experts." in name)
+    (outcome,) = ranks.launch(1, start_up, tmp_path, by_us, target_modules=["Wqkv"])
+    assert f"{count:,} weights of experts are NOT quantized" in outcome.output
     assert outcome.error is None
 
 

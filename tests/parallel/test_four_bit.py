@@ -124,11 +124,9 @@ def test_models_that_are_quantized_already(tmp_path):
 @pytest.mark.slow
 def test_half_precision(tmp_path):
     folder = saved(tmp_path, dtype=torch.bfloat16, **WHOLE_BLOCKS)
-    on_ranks(
-        2,
-        partial(check, folder, {}, four_bit(), lora={"prepare": True}),
-        partial(check, folder, {}, four_bit(bnb_4bit_compute_dtype="bfloat16"), precision="bf16-mixed", tolerance=0.1),
-    )
+    mixed = partial(check, folder, {}, four_bit(bnb_4bit_compute_dtype="bfloat16"), precision="bf16-mixed")
+    on_ranks(1, partial(mixed, tolerance=0.1 if ranks.ON_GPU else 1e-3))  # one CPU rank rounds as one process does
+    on_ranks(2, partial(check, folder, {}, four_bit(), lora={"prepare": True}), partial(mixed, tolerance=0.1))
 
 
 @pytest.mark.slow

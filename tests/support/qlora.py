@@ -33,7 +33,7 @@ def by_transformers(folder, settings, experts=False):
         transformers.integrations.validate_bnb_backend_availability = lambda **_: True
     given = {"quantization_config": settings} if settings else {}
     model = AutoModelForCausalLM.from_pretrained(folder, torch_dtype="auto", device_map=ranks.DEVICE, **given)
-    for stack in (weight for weight in model.parameters() if experts and weight.ndim == 3):
+    for stack in (w for name, w in model.named_parameters() if experts and w.ndim == 3 and "conv" not in name):
         kind = {"quant_type": settings.bnb_4bit_quant_type, "compress_statistics": settings.bnb_4bit_use_double_quant}
         stack.data = dequantize_4bit(*quantize_4bit(stack.data, **kind))
     return model.train()

@@ -103,8 +103,10 @@ class Folder:
 
 
 def _put(owner: nn.Module, name: str, mark: Mark) -> None:
-    """A linear layer's weight is in fp32, since PEFT would round a new adapter to any other dtype that it has."""
+    """PEFT rounds a new adapter to its layer's ``compute_dtype``, or else to the weight's, which is therefore fp32."""
     old = owner.get_parameter(name)
+    if old.ndim == 2:
+        vars(owner)["compute_dtype"] = mark.format.compute_dtype  # as a Linear4bit has it
     meta = torch.empty(old.shape, dtype=torch.float32 if old.ndim == 2 else old.dtype, device="meta")
     weight = StoredParameter.like(meta, partial(_dequantized, mark, mark.format.transposed, dtype=meta.dtype))
     marks.set_mark(weight, mark)
