@@ -8,7 +8,17 @@ import torch
 
 from lightning_safety.checkpoint.base.completion import ShardsWithBase
 from lightning_safety.checkpoint.base.four_bit import require_same_formats
-from lightning_safety.checkpoint.contents import LIKE, TENSOR, WEIGHTS, Location, is_stand_in, rank_file, replace_leaves
+from lightning_safety.checkpoint.contents import (
+    LIKE,
+    OPTIMIZERS,
+    TENSOR,
+    WEIGHTS,
+    Location,
+    is_stand_in,
+    rank_file,
+    replace_leaves,
+)
+from lightning_safety.checkpoint.hf.adapters import compare_adapters
 from lightning_safety.checkpoint.load import read_entries, require_same_model, room_for
 from lightning_safety.checkpoint.storage.manifest import DamagedCheckpointError, Manifest
 from lightning_safety.checkpoint.storage.paths import AnyPath
@@ -42,6 +52,7 @@ def read_checkpoint(
                 }
                 require_same_formats(module, stored, partial(_read_weight, entries, shards))
                 require_same_model(path, stored, weights, strict)
+                compare_adapters(path, manifest, module, is_resume=OPTIMIZERS not in leave_out)
                 checkpoint, targets = _with_room(entries, shards, weights)
             shards.find_base(targets, hosts)
             with hosts.fail_together():

@@ -17,7 +17,7 @@ from lightning_safety.checkpoint.base.completion import ShardsWithBase
 from lightning_safety.checkpoint.contents import WEIGHTS
 from lightning_safety.checkpoint.hf.merged import MergedWeights
 from lightning_safety.checkpoint.hf.meta import on_meta, without_code
-from lightning_safety.checkpoint.hf.models import MODELS, with_dtype
+from lightning_safety.checkpoint.hf.models import ADAPTER_CONFIG, MODELS, with_dtype
 from lightning_safety.checkpoint.hf.quantized import dequantized
 from lightning_safety.checkpoint.hf.tokenizer import tokenizer_files
 from lightning_safety.checkpoint.hf.weight_files import Weights, write_json, write_weights
@@ -30,7 +30,7 @@ from lightning_safety.compat.transformers import weights as hf
 log = logging.getLogger(__name__)
 
 FILE_BYTES = 4 * 10**9
-CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
+CONFIG = "config.json"
 Place = str | os.PathLike[str]
 _MERGE_BY_HAND = "Export without --merge, then load the adapter with PEFT and call merge_and_unload."
 

@@ -16,7 +16,7 @@ from lightning_safety.compat.transformers.models import is_model, named_models
 from lightning_safety.compat.transformers.quantization import without_settings
 from lightning_safety.compat.transformers.weights import dtype_argument, loaded_revision
 
-MODELS = "models.json"
+MODELS, ADAPTER_CONFIG = "models.json", "adapter_config.json"
 
 
 def describe_models(module: nn.Module) -> list[dict[str, Any]]:
@@ -27,18 +27,36 @@ def describe_models(module: nn.Module) -> list[dict[str, Any]]:
     outside = [name for name, p in module.named_parameters() if p.requires_grad and id(p) not in inside]
     for name, model in models:
         prefix = f"{name}." if name else ""
-        adapters = None if is_unloaded(model) else getattr(model, "peft_config", None)
+        adapters = _adapters(name, model)
         if is_peft_model(model) and not adapters:
             prefix, model = f"{prefix}base_model.model.", model.get_base_model()
-        parts = [_adapter(model, adapter) for adapter in adapters] if adapters else [_whole(model)]
+        parts = [_adapter(model, adapter) for adapter in adapters.values()] if adapters else [_whole(model)]
         source = {"source": origin} if (origin := loaded_from(model)) else {}
-        for adapter, part in zip(adapters or [""], parts, strict=True):
+        for label, part in zip(adapters or [name], parts, strict=True):
             for entry in filter(None, (part, part.get("base"))):
                 entry["tensors"] = {k: canonical.get(prefix + own, prefix + own) for k, own in entry["tensors"].items()}
             is_trained = any(parameter.requires_grad for parameter in model.parameters())
-            label = f"{prefix}{adapter}" if len(parts) > 1 else name
             descriptions.append(part | {"name": label, "trained": is_trained, "outside": outside} | source)
     return descriptions
+
+
+def adapter_configs(module: nn.Module) -> dict[str, dict[str, Any]]:
+    """What ``describe_models`` would give as each adapter's config, by the name of its entry."""
+    return {
+        label: _as_json(model.peft_config[adapter])
+        for name, model in named_models(module, with_peft=True)
+        for label, adapter in _adapters(name, model).items()
+    }
+
+
+def _adapters(name: str, model: Any) -> dict[str, str]:
+    """The model's adapters, by the names of their entries."""
+    adapters = {} if is_unloaded(model) else getattr(model, "peft_config", None) or {}
+    return {f"{name}.{adapter}".lstrip(".") if len(adapters) > 1 else name: adapter for adapter in adapters}
+
+
+def _as_json(settings: Any) -> dict[str, Any]:
+    return json.loads(json.dumps(settings.to_dict(), default=sorted))
 
 
 def canonical_names(module: nn.Module) -> dict[str, str]:
@@ -106,17 +124,17 @@ def _adapter(model: Any, adapter: str) -> dict[str, Any]:
     names = {id(value): name for name, value in stand_ins.items()}
     picked = get_peft_model_state_dict(model, stand_ins, adapter, save_embedding_layers=_embeddings_changed(model))
     prefix = "" if isinstance(model, PeftModel) else "base_model.model."  # transformers' add_adapter wraps nothing
-    config = json.loads(json.dumps(settings.to_dict(), default=sorted)) | {"inference_mode": True}
+    config = _as_json(settings) | {"inference_mode": True}
     if settings.task_type is None:  # AutoPeftModel then goes by the class
         base = _unsharded_class(model.get_base_model() if isinstance(model, PeftModel) else model)
         config["auto_mapping"] = {"base_model_class": base.__name__, "parent_library": base.__module__}
     if any(id(value) not in names for value in picked.values()):  # as in prompt tuning, where they are computed
-        return {"kind": "unsupported", "files": {"adapter_config.json": config}, "tensors": {}}
+        return {"kind": "unsupported", "files": {ADAPTER_CONFIG: config}, "tensors": {}}
     tensors = {prefix + key: names[id(value)] for key, value in picked.items()}
     if len(model.peft_config) == 1:  # PEFT leaves out base weights that the user has unfrozen, but it does load them
         trained = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
         tensors |= {prefix + name: name for name in sorted(trained.difference(tensors.values()))}
-    files = {"adapter_config.json": config}
+    files = {ADAPTER_CONFIG: config}
     return {"kind": "adapter", "files": files, "tensors": tensors, "base": _base(model, adapter, stand_ins)}
 
 

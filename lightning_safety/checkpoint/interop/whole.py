@@ -8,7 +8,16 @@ import torch
 
 from lightning_safety.checkpoint.base import four_bit
 from lightning_safety.checkpoint.base.completion import ShardsWithBase
-from lightning_safety.checkpoint.contents import TENSOR, WEIGHTS, Location, is_stand_in, rank_file, replace_leaves
+from lightning_safety.checkpoint.contents import (
+    OPTIMIZERS,
+    TENSOR,
+    WEIGHTS,
+    Location,
+    is_stand_in,
+    rank_file,
+    replace_leaves,
+)
+from lightning_safety.checkpoint.hf.adapters import compare_adapters
 from lightning_safety.checkpoint.interop.withheld import load_withholding, require_plain_data
 from lightning_safety.checkpoint.load import read_entries
 from lightning_safety.checkpoint.storage.manifest import DATA_PATTERN, MANIFEST, Manifest
@@ -58,6 +67,7 @@ def read_whole(
 
     checkpoint = replace_leaves(entries, read)
     if module is not None and WEIGHTS in checkpoint:
+        compare_adapters(path, manifest, module, is_resume=is_wanted(OPTIMIZERS))
         checkpoint[WEIGHTS] = four_bit.as_in_module(checkpoint[WEIGHTS], module)
     return checkpoint
 

@@ -19,7 +19,7 @@ NORM, UP = "model.layers.0.input_layernorm.weight", "model.layers.1.mlp.up_proj.
 
 
 class Adapted(training.Module):
-    def __init__(self, folder, loader="ours", vocabulary=None, **options):
+    def __init__(self, folder, loader="ours", vocabulary=None, lora=None, **options):
         super().__init__()
         self.save_hyperparameters()
         self.options, self.model = options, None
@@ -30,8 +30,8 @@ class Adapted(training.Module):
             model = load(self.hparams.folder, **self.options) if load else models.model(seed=5, **WIDE)
             if self.hparams.vocabulary:
                 model.resize_token_embeddings(self.hparams.vocabulary)
-            settings = peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
-            self.model = peft.get_peft_model(model, settings)
+            lora = {"r": 4, "target_modules": ["q_proj", "v_proj"], "init_lora_weights": False}
+            self.model = peft.get_peft_model(model, peft.LoraConfig(**lora | (self.hparams.lora or {})))
 
     def validation_step(self, batch):
         self.model(**batch)
@@ -82,6 +82,8 @@ def save_and_resume(root):
     assert not training.differences(restored(Adapted(base), path, tensor_parallel_size=2), at_save)
     with pytest.raises(ValueError, match=r"of its base, \S*base, and \S*other is another base: it differs in \S*up_p"):
         fit(Adapted(str(root / "other")), 3, path)
+    with pytest.raises(ValueError, match="lora_alpha is 8 there and 16 here"):
+        fit(Adapted(base, lora={"lora_alpha": 16}), 3, path)
 
     module.base(UP).data.mul_(2)  # as if thawed and trained since
     module.base(NORM).requires_grad_(True)
@@ -128,6 +130,22 @@ def test_one_process_reads_it_from_a_moved_base_or_the_named_one_but_not_from_an
         Adapted.load_from_checkpoint(path, folder=str(root / "other"))
     with pytest.raises(ValueError, match="other is another base"):
         ranks.trainer(max_steps=3).fit(Adapted(str(root / "other")), training.loader(), ckpt_path=path)
+
+
+def test_a_resume_refuses_settings_under_which_the_adapter_acts_otherwise(saved, recwarn):
+    def resume(strict=True, **lora):
+        (module := Adapted(str(saved[0] / "base"), lora=lora)).strict_loading = strict
+        ranks.trainer(max_steps=2).fit(module, training.loader(), ckpt_path=path)
+
+    path = saved[0] / "small.ckpt"
+    resume(lora_dropout=0.1, init_lora_weights="gaussian", target_modules=r".*\.[qv]_proj", task_type="CAUSAL_LM")
+    assert not [warning for warning in recwarn if "other settings" in str(warning.message)]
+    with pytest.raises(ValueError, match="use_rslora is False there and True here"):
+        resume(use_rslora=True)
+    with pytest.warns(UserWarning, match="alpha_pattern is {} there and {'q_proj': 2} here"):
+        resume(strict=False, alpha_pattern={"q_proj": 2})
+    with pytest.warns(UserWarning, match="lora_alpha is 8 there and 4 here"):
+        Adapted.load_from_checkpoint(path, lora={"lora_alpha": 4})
 
 
 def test_a_merge_takes_the_base_from_its_files_and_says_so_if_they_are_gone_or_changed(saved, tmp_path, capsys):
