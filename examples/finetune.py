@@ -10,6 +10,8 @@ with finetune_data.py. Only ``from_pretrained``, the ``strategy`` and the ``call
 """
 
 import argparse
+import hashlib
+import json
 import math
 import os
 import subprocess
@@ -96,6 +98,20 @@ def answer(module: FineTuner, tokenizer, row: dict, is_chat: bool) -> str:
     return f"Prompt: {asked!r}\nAnswer: {said!r}"
 
 
+def require_same_run(folder: Path, run: dict) -> None:
+    """A checkpoint brings its weights, rate and step count along. With other data, nothing would be left to train."""
+    if not (folder / "last.ckpt").exists():
+        if any(folder.glob("*-step-*")):
+            sys.exit(f"{folder} holds the export of an earlier run. For a new run, give another --ckpt-folder.")
+    elif (note := folder / "run.json").exists():
+        earlier = json.loads(note.read_text())
+        if changed := [name for name, value in earlier.items() if run.get(name) != value]:
+            sys.exit(
+                f"The run in {folder} differs from this one in {' and '.join(changed)}. For a new run, give another "
+                f"--ckpt-folder. To go on from its checkpoint all the same, delete {note} and raise --max-steps."
+            )
+
+
 def export(checkpoint: Path, tokenizer, out: Path, merge: bool) -> None:
     # An earlier run may have ended at this step. The config is the last file that an export writes.
     if not any((out / name).exists() for name in ("config.json", "adapter_config.json")):
@@ -176,6 +192,11 @@ def main() -> None:
         else:
             train, held_out = data.text_rows(records, tokenizer, args.seq_length)
 
+    tokens = hashlib.sha256(b"".join(column.numpy().tobytes() for row in train for column in row.values()))
+    run = {"its data or --seq-length": tokens.hexdigest(), "--model": args.model, "--lr": args.lr}
+    run |= {"--lora-rank": args.lora_rank, "--load-in-4bit": args.load_in_4bit}
+    require_same_run(args.ckpt_folder, run)
+
     L.seed_everything(0, verbose=False)
     last, save_every = args.ckpt_folder / "last.ckpt", min(args.max_steps, args.save_every)
     checkpoints = ModelCheckpoint(args.ckpt_folder, every_n_train_steps=save_every, save_top_k=0, save_last=True)
@@ -212,6 +233,9 @@ def main() -> None:
         trainer.print(f"{cut} of {len(records)} conversations are cut short. Raise --seq-length to keep them whole.")
     if resume_from := "last" if last.exists() else None:
         trainer.print(f"Going on from {last}, with its --lr. For a new run, give another --ckpt-folder.")
+    if trainer.is_global_zero:
+        args.ckpt_folder.mkdir(parents=True, exist_ok=True)
+        (args.ckpt_folder / "run.json").write_text(json.dumps(run))
     trainer.fit(module, DataLoader(train, shuffle=True), DataLoader(held_out), ckpt_path=resume_from)
     if trainer.global_step % save_every:
         trainer.save_checkpoint(last)

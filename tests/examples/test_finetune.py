@@ -53,6 +53,11 @@ def train_and_go_on(flags, folder):
     scripts.run_on_this_rank("finetune", [*flags, "--max-steps=3"], folder)
     torch.distributed.barrier()
     scripts.run_on_this_rank("finetune", [*flags, "--max-steps=5", "--merge"], folder)
+    torch.distributed.barrier()
+    (other := folder / f"other-{torch.distributed.get_rank()}.jsonl").write_text(CHATS.read_text().partition("\n")[2])
+    for change, name in [(["--data", other], "its data"), (["--lr=0.5"], "--lr")]:
+        with pytest.raises(SystemExit, match=f"differs from this one in {name}"):
+            scripts.run_on_this_rank("finetune", [*flags, "--max-steps=5", *change], folder)
 
 
 @pytest.mark.skipif(ranks.ON_GPU, reason="the reference is computed in fp32")
