@@ -5,8 +5,10 @@ import os
 import threading
 import time
 from collections import defaultdict, deque
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 from itertools import count
 
 import psutil
@@ -18,6 +20,7 @@ from lightning_safety.callbacks._shared.recorder import START_UP, Recorder
 from lightning_safety.callbacks._shared.recording import FINISHING, SAVING, RecordingCallback, recorder_of
 from lightning_safety.callbacks._shared.terminal import say
 from lightning_safety.callbacks.preemption_checkpoint import request_preemption
+from lightning_safety.compat.intercept import intercepted
 from lightning_safety.compat.lightning.start import before_connecting, find_rank, has_device
 from lightning_safety.compat.torch import flight_recorder
 from lightning_safety.diagnosis.evidence import JobSettings
@@ -77,6 +80,8 @@ class Watchdog(RecordingCallback):
             run = next(_distributed_runs)
             recorder.peers = Peers(meeting_point, run, recorder.folder.name, recorder.record, trainer.num_nodes)
             recorder.write()
+            greet = partial(_connect_and_greet, recorder.peers)
+            recorder.until_the_end.enter_context(intercepted(trainer.strategy, "setup_environment", greet))
         watch = _Watch(recorder, self._timeout)
         recorder.on_move, recorder.on_beat = watch.learn, watch.check
         recorder.until_the_end.callback(watch.bound_last_save)
@@ -268,6 +273,12 @@ class _Watch:
             with suppress(psutil.Error):
                 if (process := record.process()) and process.status() == psutil.STATUS_STOPPED:
                     process.kill()
+
+
+def _connect_and_greet(peers: Peers, connect: Callable[[], None]) -> None:
+    """The store may have begun only now, and ``prepare_data`` may hold the GIL before the next beat."""
+    connect()
+    peers.greet()
 
 
 def _is_judge(record: Record) -> bool:

@@ -47,6 +47,11 @@ class Peers:
         if self._is_posting and self._line.is_free:
             self._line.send(self._post)
 
+    def greet(self) -> None:
+        """Wait until the store knows that this rank has come."""
+        if not self._has_posted:
+            self._line.ask(self._post)
+
     def end_start_up(self) -> None:
         """All ranks have come. On one node, they need nothing but their folder from now on."""
         self._have_all_come, self._is_posting = True, self._nodes > 1

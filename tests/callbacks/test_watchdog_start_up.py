@@ -125,7 +125,8 @@ def test_only_a_few_ranks_of_a_large_job_read_all_records_in_a_slow_start_up(ran
     assert bool(looks) == reads
 
 
-def test_neither_a_slow_rank_nor_an_earlier_attempts_error_has_all_ranks_read_all_records():
+def test_neither_a_slow_rank_nor_an_earlier_attempts_error_has_all_ranks_read_all_records(monkeypatch):
+    monkeypatch.setattr("lightning_safety.distributed.peers.PATIENCE_SECONDS", 60)  # torch's connect may wait for DNS
     store = dist.TCPStore("127.0.0.1", 0, is_master=True)
 
     def hears_alarm(started=0.0, **state):
