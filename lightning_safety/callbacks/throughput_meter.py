@@ -11,7 +11,6 @@ from typing_extensions import override
 
 from lightning_safety.callbacks._shared.journal import journal
 from lightning_safety.callbacks._shared.monitor import UNKNOWN, Monitor, Step, require_positive
-from lightning_safety.callbacks._shared.protocol import step_control
 from lightning_safety.callbacks._shared.reports import RankReport, Reports
 from lightning_safety.callbacks._shared.step_timer import StepTimer
 from lightning_safety.compat.lightning.loop.fetching import step_fetches
@@ -99,7 +98,7 @@ class ThroughputMeter(Monitor):
         sharing = trainer.world_size // sampling.get("num_replicas", trainer.world_size)
         self._counts = trainer.global_rank % sharing == 0  # for the ranks that share its batches, which are neighbours
         self._peak = self.peak_tflops or self._known_peak(trainer.strategy.root_device)
-        self._meets_after_forward = step_control(trainer) is not None
+        self._meets_after_forward = self._control is not None
         self._sees_batches = not step_fetches(trainer)
         if not self._sees_batches:
             self._explain("tokens and samples", "training_step takes dataloader_iter, so callbacks see no batches.")

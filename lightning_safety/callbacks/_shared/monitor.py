@@ -15,7 +15,7 @@ from typing_extensions import override
 
 from lightning_safety.callbacks._shared import last_checkpoint
 from lightning_safety.callbacks._shared.journal import journal, open_journal
-from lightning_safety.callbacks._shared.protocol import step_control
+from lightning_safety.callbacks._shared.protocol import StepControl, step_control
 from lightning_safety.callbacks._shared.reports import RankReport, Reports
 from lightning_safety.callbacks._shared.stopping import Stop, stop_together
 from lightning_safety.compat.lightning.loop import steps
@@ -55,6 +55,7 @@ class Monitor(Callback):
 
     def __init__(self) -> None:
         self._hosts: HostGroup | None = None
+        self._control: StepControl | None = None
         self._until_the_end = ExitStack()
         self._explained: set[str] = set()
         self._said: Counter[str] = Counter()  # in this ``fit``, by topic
@@ -98,8 +99,9 @@ class Monitor(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         first = _monitors(trainer)[0]
         self._hosts = HostGroup(steps.collective_timeout(trainer), "monitors") if self is first else first._hosts
-        if self is first and (control := step_control(trainer)):
-            control.listen_for_news(partial(_any_news, trainer))
+        self._control = step_control(trainer)
+        if self is first and self._control:
+            self._control.listen_for_news(partial(_any_news, trainer))
         self._said.clear()
         if trainer.global_step == 0 and trainer.ckpt_path is None:
             self._forget()
@@ -122,7 +124,7 @@ class Monitor(Callback):
                 if not isinstance(callback, either(Checkpoint)):
                     callback.on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
             pl_module.on_train_batch_end(outputs, batch, batch_idx)
-            if not step_control(trainer):  # our strategy keeps its own resume state
+            if not self._control:  # our strategy keeps its own resume state
                 steps.count_batch_as_done(trainer)
             stop_together(trainer, step.stop)
 
@@ -145,7 +147,7 @@ class Monitor(Callback):
         self._end()
 
     def _end(self) -> None:
-        self._hosts = None
+        self._hosts = self._control = None
         self._until_the_end.close()
 
     def _exchange_reports(self, step: Step) -> None:
@@ -154,7 +156,7 @@ class Monitor(Callback):
         for monitor in monitors:
             monitor._measure(step)
         if not (step.is_logged or step.is_final or any(monitor._is_due(step) for monitor in monitors)):
-            control = step_control(step.trainer) if self._hosts.size > 1 else None
+            control = self._control if self._hosts.size > 1 else None
             step.is_shared = not control.is_quiet() if control else self._hosts.any([_any_news(step.trainer)])[0]
         own = [monitor._report(step) for monitor in monitors]
         shared = Reports.share(self._hosts, own) if step.is_shared else [Reports(self._hosts, {})] * len(own)

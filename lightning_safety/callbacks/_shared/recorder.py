@@ -18,6 +18,7 @@ import psutil
 import torch
 
 from lightning_safety import checkpoint
+from lightning_safety.callbacks._shared.neighbours import Neighbours
 from lightning_safety.callbacks._shared.stopping import Preempted, RunStopped
 from lightning_safety.compat.torch.flight_recorder import dumping_into, nccl_status
 from lightning_safety.diagnosis import records
@@ -35,7 +36,6 @@ log = logging.getLogger(__name__)
 START_UP = "start-up"
 GIB = 2**30
 BEAT = 1.0  # seconds between a rank's writes
-_GLANCE = 0.1  # seconds between looks at the neighbouring ranks; a launcher may kill the witnesses soon after
 
 
 class Recorder:
@@ -59,8 +59,7 @@ class Recorder:
         self._lock, self._stopped = threading.Lock(), threading.Event()
         self._looked_at_batch = 0.0
         self._cgroups = host_memory.limiting_cgroups()
-        self._unmet = {rank - 1, rank + 1} & set(range(world_size))
-        self._neighbours: dict[int, psutil.Process] = {}
+        self._neighbours = Neighbours(rank, world_size)
         self._will_exit = False
         self._trail = os.open(os.devnull, os.O_WRONLY)
         self._is_on_disk = False
@@ -189,6 +188,7 @@ class Recorder:
                 self.record.stopped_for, self.record.blames = error.stop.cause, error.stop.ranks
         if self.peers and self.position[0] == START_UP:
             self.peers.call_the_roll()
+        self._note_deaths(self._neighbours.ended())  # a process's sockets close before its end wakes the thread
         self.write()
         self.raise_alarm()
         is_echo = any(item.cause == "network" and item.weight is Weight.ECHO for item in read_errors(self.record))
@@ -214,7 +214,9 @@ class Recorder:
     def _stop(self) -> None:
         with self._lock:
             self._stopped.set()
+        self._neighbours.wake()
         self._thread.join()
+        self._neighbours.close()
         self.until_the_end.close()
         if self.peers:
             self.peers.close()
@@ -241,12 +243,14 @@ class Recorder:
     def _run(self) -> None:
         next_beat = time.monotonic() + self.record.interval
         try:
-            while not self._stopped.wait(_GLANCE):
+            while not self._stopped.is_set():
                 self._glance_at_neighbours()
-                if time.monotonic() >= next_beat and not self.record.errors:
+                if time.monotonic() >= next_beat:
                     next_beat = time.monotonic() + self.record.interval
-                    self.write()
-                    self.on_beat()
+                    if not self.record.errors:
+                        self.write()
+                        self.on_beat()
+                self._neighbours.wait(next_beat - time.monotonic())
         finally:
             self._cancel_exit()  # without this thread, a healthy run would look frozen
 
@@ -256,15 +260,15 @@ class Recorder:
 
     def _glance_at_neighbours(self) -> None:
         """Launchers kill the survivors as silently as the first rank died. Only a witness can tell them apart."""
-        for rank in list(self._unmet) if self._is_on_disk else ():
-            for record in records.read_all([self.folder / f"rank{rank}.json"], lambda _: None):
-                self._unmet.remove(rank)
-                if process := record.process():  # none if it runs on another host
-                    self._neighbours[rank] = process
-        for rank in [rank for rank, process in self._neighbours.items() if not records.is_alive(process)]:
-            del self._neighbours[rank]
+        if self._is_on_disk:
+            self._neighbours.meet(self.folder)
+        self._note_deaths(ended := self._neighbours.ended())
+        self._neighbours.forget(ended)
+
+    def _note_deaths(self, ranks: list[int]) -> None:
+        for rank in ranks:
             if (self.folder / f"rank{rank}.json").exists():  # or else it had finished
-                self.record.saw_die = self.record.saw_die | {str(rank): time.time()}
+                self.record.saw_die = {str(rank): time.time()} | self.record.saw_die
                 self.write()
                 self.raise_alarm()
 
