@@ -104,6 +104,10 @@ def generate(options):
     assert module.generated == [continuation(plain, batch["prompt"], tokens) for tokens in batch["lengths"]]
     assert module.calls == [1, 2][: parity.data_ranks(options)[1]]
     assert module.outside == continuation(plain, torch.tensor([[5, 6, 7]]), 3)
+    if options:
+        module.validation_step = lambda batch: continuation(module.model, batch["prompt"], 2 + trainer.global_rank)
+        with pytest.raises(RuntimeError, match=r"gave generate\(\) different arguments"):
+            trainer.validate(module, parity.loader([batch]))
 
 
 @pytest.mark.parametrize("options", [{}, SP, CP], ids=["dp", "sp", "cp"])
