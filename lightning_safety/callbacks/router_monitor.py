@@ -38,6 +38,7 @@ class RouterMonitor(Monitor):
         self._unjudged: dict[Router, ExpertLoad] = {}
         self._unrecorded: dict[Router, ExpertLoad] = {}
         self._next_record = 0.0
+        self._collapsed: set[str] = set()
         if routers := list(find_routers(trainer.lightning_module)):
             control, sampling = step_control(trainer), getattr(trainer.strategy, "distributed_sampler_kwargs", None)
             sharing = trainer.world_size // (sampling or {}).get("num_replicas", trainer.world_size)
@@ -79,6 +80,13 @@ class RouterMonitor(Monitor):
             self._judge(router, load, step)
         self._record(loads, step)
 
+    @override
+    def _summary(self) -> str | None:
+        if not self._collapsed:
+            return None
+        first, *others = sorted(self._collapsed)
+        return f"Routers: collapsed in {first}" + f" and {len(others)} more" * bool(others)
+
     def _record(self, loads: dict[Router, ExpertLoad], step: Step) -> None:
         """Every expert's load, for the run's report. There are thousands, so the intervals grow with the run."""
         for router, load in loads.items():
@@ -94,9 +102,11 @@ class RouterMonitor(Monitor):
         if not load.is_enough_to_judge:
             self._unjudged[router] = load
         elif collapse := load.collapse():
+            self._collapsed.add(router.block)
             self._warn(
                 "collapse",
                 f"The routing of {router.block} has collapsed by step {step.number}: {collapse}. Idle experts get no "
-                "gradient, so it seldom recovers. Add the model's balance loss with output_router_logits=True, or "
-                "lower the router's learning rate, or freeze it. moe/max_load/<block> shows every layer.",
+                "gradient, so it seldom recovers. Train with the balance loss, by calling the model with "
+                "output_router_logits=True in training_step, or raise its router_aux_loss_coef. Or lower the router's "
+                "learning rate, or freeze it. moe/max_load/<block> shows every layer.",
             )

@@ -41,7 +41,9 @@ def compiled():
 
 
 def two_calls(model, batch):
-    """Neither has the batch's shape."""
+    """Neither has the batch's shape. The pass before them trains nothing."""
+    with torch.no_grad():
+        model(torch.full_like(batch["input_ids"], 5))
     return sum(parity.model_loss(model, {name: rows[i : i + 1] for name, rows in batch.items()}) for i in range(2))
 
 
@@ -207,14 +209,16 @@ def collapsed():
 
 
 def warned_of(build):
+    monitor = RouterMonitor()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        figures = fit("auto", build, models.rows(40), limit_val_batches=0)
-    return [str(warning.message) for warning in caught if "routing" in str(warning.message)], figures
+        figures = fit("auto", build, models.rows(40), limit_val_batches=0, callbacks=[monitor])
+    return [str(each.message) for each in caught if "routing" in str(each.message)], figures, monitor._summary()
 
 
 def test_one_warning_names_the_layer_that_has_collapsed():
-    (warning,), figures = ranks.run(1, warned_of, collapsed)[0]
+    (warning,), figures, summary = ranks.run(1, warned_of, collapsed)[0]
+    assert summary == "Routers: collapsed in model.model.layers.1"
     assert "model.model.layers.1 has collapsed" in warning
     assert (figures[1]["moe/max_load"], figures[1]["moe/dead_fraction"]) == (EXPERTS / 2, 1 - 2 / EXPERTS)
     assert ranks.run(1, warned_of, mixtral)[0][0] == []

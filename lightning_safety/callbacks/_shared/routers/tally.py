@@ -34,6 +34,7 @@ class Tally:
         self._is_training = False
         self._in_batch: Tensor | None = None  # the real tokens, as far as the batch tells
         self._real: Tensor | None = None  # those of the call that is under way
+        self._without_gradients: dict[nn.Module | None, bool] = {}  # of each model's latest call
         self._own: dict[tuple[nn.Module | None, int], Tensor] = {}  # this rank's of them, by model and tokens seen
         self._heard: dict[tuple[Tensor, int], list[tuple[int, Tensor]]] = defaultdict(list)
         self._places: dict[tuple[int, ...], Tensor] = {}
@@ -60,6 +61,7 @@ class Tally:
         self._is_training, self._in_batch, self._real = False, None, None
         self._heard.clear()
         self._own.clear()
+        self._without_gradients.clear()
 
     def take(self, hosts: HostGroup) -> dict[Router, ExpertLoad]:
         """The whole job's loads since the last call, of the layers that have had tokens. A collective call."""
@@ -68,10 +70,12 @@ class Tally:
         loads = {router: ExpertLoad(row[:-2], int(row[-1])) for router, row in zip(self._routers, rows, strict=True)}
         return {router: load for router, load in loads.items() if load.choices.any()}
 
-    def _before_model(self, names: list[str], _: nn.Module, args: Any, kwargs: Any) -> None:
+    def _before_model(self, names: list[str], model: nn.Module, args: Any, kwargs: Any) -> None:
         """The step may give the model other rows than the batch has, as for DPO."""
         if torch.compiler.is_compiling() or not self._is_training:
             return
+        # Not asked at the router, which a reentrant checkpoint runs without gradients too.
+        self._without_gradients[model] = not torch.is_grad_enabled()
         given = dict(zip(names, args, strict=False)) | kwargs
         tokens = next((given[name] for name in ("input_ids", "inputs_embeds") if given.get(name) is not None), None)
         self._own.clear()
@@ -81,9 +85,9 @@ class Tally:
                 real &= mask.to(real.device) != 0
 
     def _hear(self, index: int, choices: Tensor) -> None:
-        if not (self._is_training and self._counts and choices.numel()):
-            return
         router = self._routers[index]
+        if not (self._is_training and self._counts and choices.numel()) or self._without_gradients.get(router.model):
+            return
         if choices.shape[1:] == (1, router.experts):  # Switch's are one-hot, and all zero for a token that it drops
             choices = torch.where(choices.any(-1), choices.argmax(-1), router.experts)
         choices = choices.reshape(-1, choices.shape[-1])
@@ -93,7 +97,7 @@ class Tally:
         self._heard[own, choices.shape[-1]].append((index, choices.to(own.device, torch.long)))
 
     def _own_tokens(self, router: Router, seen: int, device: torch.device) -> Tensor:
-        """Where the tokens cannot be matched with the rows, as in ``generate``, all are taken to be real."""
+        """Where the tokens cannot be matched with the rows, all are taken to be real."""
         for real in (self._real, torch.ones(1, seen, dtype=torch.bool, device=device)):
             if real is not None and self._control is not None:
                 real = self._control.own_tokens(router.module, real.to(device), seen)
