@@ -116,7 +116,7 @@ class Options:
             sizes = " or ".join(str(fit) for fit in range(1, available + 1) if available % fit == 0)
             raise ValueError(
                 f"expert_parallel_size={experts} does not divide the number of data- and context-parallel ranks in a "
-                f"replica, {available}, from which it takes its own. Use {sizes}, or a multiple of "
+                f"replica, {available}, from which it takes its own. Set it to {sizes}, or start a multiple of "
                 f"{tensor * replicas * math.lcm(context, experts)} ranks."
             )
         return Topology(rank, world_size, tensor, context, replicas, experts)

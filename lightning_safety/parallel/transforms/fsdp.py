@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard
 
-from lightning_safety.compat.torch.sharding.dtensor import local
+from lightning_safety.compat.torch.sharding.dtensor import local, quiet_gathers
 from lightning_safety.compat.torch.sharding.fsdp import ensure_mean, outside_inference_mode, units_in
 from lightning_safety.compat.torch.sharding.uneven import cut_unevenly
 from lightning_safety.diagnosis.ranks import name_ranks
@@ -72,6 +72,7 @@ def place_buffers(module: nn.Module, mesh: Mesh) -> None:
 def shard_root(module: nn.Module, plan: Plan, mesh: Mesh, options: Options) -> Root:
     """Make one unit of all that the blocks have left."""
     place([p for p in module.parameters() if not isinstance(p, DTensor)], mesh, options, plan.float32)
+    quiet_gathers()
     shard(root := Root(module), mesh.all_ranks, plan.replicated, options)
     return root
 

@@ -1,6 +1,8 @@
 """With ``expert_parallel_size``, three steps give the weights of one plain process."""
 
+import logging
 from functools import partial
+from logging.handlers import BufferingHandler
 
 import pytest
 import torch
@@ -34,7 +36,9 @@ def eager(**changes):
 
 
 def holds_its_own_experts():
+    logging.getLogger("torch.distributed.tensor._redistribute").addHandler(warned := BufferingHandler(100))
     module = three_steps(EP | {"verify": True}, gpt_oss, gradient_clip_val=0.1)
+    assert not warned.buffer, "gathering the experts is harmless"
     for experts in experts_of(module):
         assert all((len(weight), len(weight.to_local())) == (4, 2) for weight in experts.parameters())
 

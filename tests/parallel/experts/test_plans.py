@@ -80,7 +80,7 @@ def test_a_model_whose_experts_cannot_be_shared_out_is_refused_with_what_would_w
 def test_the_size_must_divide_the_data_and_context_ranks_of_a_replica():
     options = Options(expert_parallel_size=4, tensor_parallel_size=2, context_parallel_size=2, **HSDP)
     assert options.topology(0, 16).expert_size == 4
-    with pytest.raises(ValueError, match=r"in a replica, 2, .* Use 1 or 2, or a multiple of 16 ranks"):
+    with pytest.raises(ValueError, match=r"in a replica, 2, .* Set it to 1 or 2, or start a multiple of 16 ranks"):
         options.topology(0, 8)
     with pytest.raises(ValueError, match="expert_parallel_size must be a whole number"):
         Options(expert_parallel_size=0)

@@ -4,6 +4,7 @@ torch takes ``x.data = y`` without an error, but leaves the local part of ``x`` 
 leaves no trace, so nobody could tell that a gathered copy of ``x`` has gone stale.
 """
 
+import logging
 from collections.abc import Iterable, Sequence
 from typing import Any
 from weakref import WeakValueDictionary
@@ -70,6 +71,15 @@ def local(tensor: Tensor) -> Tensor:
 def full(tensor: Tensor) -> Tensor:
     """The whole of a tensor, on the device of its mesh even if it is offloaded. A collective call."""
     return tensor.to(tensor.device_mesh.device_type).full_tensor() if isinstance(tensor, DTensor) else tensor  # type: ignore[attr-defined]
+
+
+def quiet_gathers() -> None:
+    """torch warns of "inconsistent results" when it gathers a weight that is cut twice, though that adds nothing."""
+    logging.getLogger("torch.distributed.tensor._redistribute").addFilter(_is_not_about_gathers)
+
+
+def _is_not_about_gathers(record: logging.LogRecord) -> bool:
+    return "non-ascending order all_gather" not in record.getMessage()
 
 
 def repair_data(records: Iterable[Any]) -> None:
