@@ -30,7 +30,7 @@ from lightning_safety.callbacks._healing.examiner import Examiner
 from lightning_safety.callbacks._healing.history import History
 
 MODEL, TEXT = "EleutherAI/pythia-14m", " ".join(" ".join(topics.values()).split())
-STEPS, LENGTH, PLANTED_AT = 300, 32, 120
+STEPS, WARM_UP, LENGTH = 300, 30, 32
 SECONDS = Counter()
 
 
@@ -39,7 +39,7 @@ def adamw(parameters, lr=1e-3):
 
 
 class Run(L.LightningModule):
-    """``fault(module, optimizer, steps)`` is called before each batch from ``PLANTED_AT`` on, with the steps since."""
+    """``fault(module, optimizer, steps)`` is called before each batch from its step on, with the steps since."""
 
     def __init__(self, model, batches, optimizer=adamw, schedule=None, weight=None, fault=None):
         super().__init__()
@@ -47,9 +47,9 @@ class Run(L.LightningModule):
         self.schedule, self.weight, self.fault = schedule, weight, fault
 
     def on_train_batch_start(self, batch, batch_idx):
-        if self.fault and self.global_step >= PLANTED_AT:
+        if self.fault and self.global_step >= DIVERGENCES[self.fault]:
             with torch.no_grad():
-                self.fault(self.model, self.trainer.optimizers[0], self.global_step - PLANTED_AT)
+                self.fault(self.model, self.trainer.optimizers[0], self.global_step - DIVERGENCES[self.fault])
 
     def training_step(self, batch):
         return self.model(batch, labels=batch).loss * (self.weight(self.global_step) if self.weight else 1)
@@ -82,8 +82,8 @@ def sample(tokens, count, rows=4, length=LENGTH):
 
 
 def learning_rate_spike(model, optimizer, steps):
-    if steps in (0, 3):
-        optimizer.param_groups[0]["lr"] *= 300 if steps == 0 else 1 / 300
+    if steps < 3:
+        optimizer.param_groups[0]["lr"] *= 300
 
 
 def nan_weight(model, optimizer, steps):
@@ -107,7 +107,8 @@ def slow_drift(model, optimizer, steps):
         weight.add_(torch.randn_like(weight), alpha=0.03 * weight.std())
 
 
-DIVERGENCES = [learning_rate_spike, nan_weight, flipped_bit, corrupt_moments, slow_drift]
+# Each begins at another distance from the snapshot of step 100, and the drift runs across that of step 200.
+DIVERGENCES = {learning_rate_spike: 120, corrupt_moments: 140, flipped_bit: 160, slow_drift: 180, nan_weight: 199}
 
 
 def real_model():
@@ -136,14 +137,18 @@ def divergences(only):
     rows = tokens[: len(tokens) // LENGTH * LENGTH].view(-1, LENGTH)
     rows = rows[torch.randperm(len(rows))]
     held_out, batches = rows[:256], rows[256:].split(4)[:STEPS]
-    schedule = partial(lr_scheduler.LinearLR, start_factor=1.0, end_factor=0.1, total_iters=STEPS)
+    schedule = partial(lr_scheduler.LambdaLR, lr_lambda=lambda step: min((step + 1) / WARM_UP, 1 - 0.9 * step / STEPS))
+
+    @torch.no_grad()
+    def held_out_loss(model):
+        return model.eval()(held_out, labels=held_out).loss.item()
 
     def result(fault, rollback):
-        run = Run(model, batches, partial(adamw, lr=3e-4), schedule, fault=fault)
+        run = Run(model, batches, partial(adamw, lr=5e-5), schedule, fault=fault)
         history = fit(run, rollback)
-        with torch.no_grad():
-            return run.model.eval()(held_out, labels=held_out).loss.item(), history
+        return held_out_loss(run.model), history
 
+    print(f"Before training: held-out loss {held_out_loss(model):.3f}")
     with (
         timed(L.Trainer, "fit"),
         timed(Rollback, "_review"),
@@ -161,8 +166,8 @@ def divergences(only):
     for fault in (fault for fault in DIVERGENCES if not only or fault.__name__ in only):
         (healed, history), (unhealed, _) = result(fault, Rollback()), result(fault, None)
         print(
-            f"{fault.__name__:20} with {healed:.3f} ({healed / clean - 1:+.1%}), without {unhealed:.3f} "
-            f"({unhealed / clean - 1:+.0%}), rollbacks {history}",
+            f"{fault.__name__:20} at {DIVERGENCES[fault]}: with {healed:.3f} ({healed / clean - 1:+.1%}), "
+            f"without {unhealed:.3f} ({unhealed / clean - 1:+.0%}), rollbacks {history}",
             flush=True,
         )
 

@@ -98,6 +98,11 @@ class Losses:
         finite = list(filter(math.isfinite, self.present))
         return fmean(finite) if finite else math.inf
 
+    def beats(self, other: "Losses", by: float) -> bool:
+        """On nearly all present batches, and on half of them by so much. Anything less may be the luck of the draw."""
+        gaps = _gaps(other.present, self.present)
+        return sum(gap <= 0 for gap in gaps) <= len(gaps) // 6 and median(gaps) > by
+
 
 @dataclass(frozen=True)
 class Comparison:
@@ -114,15 +119,14 @@ class Comparison:
     def verdict(self, margin: float) -> tuple[Verdict, float]:
         """With the size of the damage."""
         gaps = _gaps(self.now.present, self.snapshot.present)
-        is_clear = sum(gap <= 0 for gap in gaps) <= len(gaps) // 6
         # A snapshot that wins on the present batches alone has merely been trained on their like more recently.
         on_earlier = median(_gaps(self.now.earlier, self.snapshot.earlier) or gaps)
-        if self.gap == math.inf or (is_clear and self.gap > margin and on_earlier > margin / 2):
+        if self.gap == math.inf or (self.snapshot.beats(self.now, margin) and on_earlier > margin / 2):
             return Verdict.DIVERGED, self.gap
         forgotten = median(_gaps(self.now.earlier, self.earlier_as_trained) or [0.0])
         if forgotten > 2 * margin and self._is_same_data(forgotten):
             return Verdict.UNLEARNT, forgotten
-        if is_clear and self.gap > SLIGHT * margin and on_earlier > 0:
+        if self.snapshot.beats(self.now, SLIGHT * margin) and on_earlier > 0:
             return Verdict.WORSE, self.gap
         return Verdict.OTHER_DATA if forgotten > MARKED * margin else Verdict.HEALTHY, 0.0
 

@@ -184,6 +184,7 @@ def test_what_is_kept_is_bounded_and_loads_safely(monkeypatch):
     monkeypatch.setattr(blame, "MOST_BYTES", 50_000)
     monkeypatch.setattr(blame, "MOST_FILES", 5)
     warned(Unpacking([]), [GradientHealthMonitor(max_consecutive_skips=None)])
+    assert "holds 5 of this kind" in [event for event in read_run(Path()).events if event.kind == "skip"][5].message
     files = list(Path(blame.FOLDER).iterdir())
     assert len(files) == 5
     assert all(file.stat().st_size < 50_000 for file in files)

@@ -28,6 +28,7 @@ from tests.callbacks.learner import (
     spoil,
     without,
 )
+from tests.parallel.experts import cases as experts
 from tests.support import monitored, ranks
 
 DATA = batches(60)
@@ -68,6 +69,34 @@ def test_a_snapshot_that_holds_the_damage_is_passed_over():
     trainer = fit(Learner(DATA, schedule=schedule), [rollback])
     assert [to_step for _, to_step in history(rollback)] == [20]
     assert trainer.global_step == trainer.lr_scheduler_configs[0].scheduler.last_epoch == 60
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_on_a_plateau_the_newer_snapshot_is_not_passed_over_by_chance(seed):
+    data = batches(45, seed=seed, noise=1.0)
+    fit(Learner(data, schedule=lambda _: 0.1), [Plant(spoil, (44,)), rollback := Rollback(every_n_steps=10)])
+    assert history(rollback) == [(44, 40)]
+
+
+def test_a_cause_that_stays_stops_the_run_with_the_best_weights(tmp_path):
+    rollback = Rollback(every_n_steps=50, max_rollbacks=2)
+    with pytest.raises(RunStopped, match="diverged after 2 rollbacks"):
+        fit(Learner(batches(300), schedule=lambda step: 1 if step < 55 else 100), [rollback])
+    assert [to_step for _, to_step in history(rollback)] == [50, 50]
+    plain = monitored.weights(fit(Learner(batches(300)[:50]), []))
+    torch.testing.assert_close(torch.load(tmp_path / "checkpoints/last.ckpt", "cpu")["state_dict"], plain)
+
+
+def test_after_a_relapse_an_older_snapshot_that_is_as_good_is_tried():
+    module, rollback = Learner(DATA, schedule=lambda step: step < 15), Rollback(every_n_steps=10)
+    fit(module, [Plant(spoil, (34, 36)), rollback])
+    assert history(rollback) == [(34, 30), (36, 20)]
+
+
+def test_a_slightly_higher_loss_does_not_keep_the_untrained_snapshot_in_place_of_a_good_one():
+    data = [*batches(85, rows=256), *batches(20, rows=256, seed=1, noise=0.005)]
+    fit(Learner(data), [Plant(spoil, (100,)), rollback := Rollback(every_n_steps=50)])
+    assert history(rollback) == [(100, 50)]
 
 
 def test_optimizer_state_that_came_after_the_snapshot_is_dropped():
@@ -341,6 +370,22 @@ def test_a_language_model_goes_back_under_each_strategy(layout):
     assert [[to for _, to in rank] for rank in monitored.on_ranks(layout, language_model)] == [[4], [4]]
 
 
+def spread_experts(layout):
+    def make(data):
+        module = monitored.Tuned(data, "adamw")
+        module.model = experts.mixtral()
+        return module
+
+    monitored.LAYOUTS[layout] = (2, 2, partial(FSDP2SafeStrategy, **experts.EP, **experts.QUICK))
+    return healed_and_plain(layout, make, Plant(spoil, (3,), False), monitored.batches(5), safety_callbacks, every=1)
+
+
+@pytest.mark.slow
+@experts.needs_interface
+def test_spread_experts_go_back():
+    assert monitored.on_ranks("safe_dp", spread_experts) == [[(3, 2)]] * 2
+
+
 def qlora_in_fp16(layout, folder):
     from tests.support import qlora
 
@@ -396,6 +441,20 @@ def test_quantized_moments_go_back():
     moment.copy_(torch.randn(64, 64))
     states.restore(trainer)
     torch.testing.assert_close([moment.codes, moment.scale], before, rtol=0, atol=0)
+
+
+def test_the_state_of_version_1_is_still_resumed_from(tmp_path):
+    stored = {
+        "version": 1,
+        "rollbacks": [{"step": 6, "to_step": 4, "reason": "the weights were no longer finite"}],
+        "loss": {"losses": [2.6, 2.28], "changes": [0.32], "best": [2.44, math.inf], "first": 2.44, "count": 2},
+    }
+    fit(Learner(DATA[:7]), []).save_checkpoint(path := tmp_path / "stored.ckpt")
+    torch.save(torch.load(path) | {"callbacks": {"Rollback": stored}}, path)
+    fit(Learner(DATA[:7]), [Plant(spoil, (2,)), rollback := Rollback()], ckpt_path=path, max_epochs=2)
+    assert (history(rollback), rollback.state_dict()["loss"]["count"]) == ([(6, 4), (9, 7)], 2 + 4)
+    with pytest.raises(ValueError, match=r"version 2 .* Upgrade"):
+        rollback.load_state_dict(stored | {"version": 2})
 
 
 def test_it_leaves_nothing_behind_and_is_no_default():

@@ -64,7 +64,9 @@ def blame(
     try:
         is_wanted = bool(batches) and hosts.rank in keepers
         has_room = is_wanted and len(list(folder.glob(f"{kind}-*.pt"))) + keepers.index(hosts.rank) < MOST_FILES
-    except OSError as error:
+        if is_wanted and not has_room and hosts.rank == keepers[0]:
+            failure = f" The batch was not kept, since {folder} holds {MOST_FILES} of this kind. Delete some."
+    except Exception as error:  # a store's errors are its own
         has_room, failure = False, f" The batch could not be kept: {error}"
     hosts.any([has_room])  # all have counted before any writes
     try:
@@ -72,7 +74,7 @@ def blame(
             folder.mkdir(parents=True, exist_ok=True)
             file.write_bytes(_contents(kind, steps[-1].number, hosts.rank, batches))
             written = str(file)
-    except OSError as error:
+    except Exception as error:  # whatever is in the batch, that must not end the run
         failure = f" The batch could not be kept: {error}"
     own = (written, failure, [(batch.epoch, batch.index) for _, batch in batches]) if hosts.rank in keepers else None
     files, failures, (places, *_) = zip(*filter(None, hosts.gather(own)), strict=True)

@@ -13,7 +13,7 @@ from lightning_safety.callbacks._healing.snapshot import state_tensors
 from lightning_safety.callbacks._healing.trail import StepBatches, Trail
 from lightning_safety.callbacks._shared.weight_guard import ALL_FINITE, WeightGuard
 from lightning_safety.distributed.host_group import HostGroup
-from lightning_safety.measure.divergence import LATER, MARKED, SHORT, SLIGHT, Case, LossWatch, Verdict
+from lightning_safety.measure.divergence import LATER, MARKED, SHORT, SLIGHT, Case, Comparison, LossWatch, Verdict
 from lightning_safety.measure.finite import find_non_finite
 
 BAD_LOSSES = 3  # in a row, after which finite weights are suspected of causing them
@@ -89,9 +89,12 @@ class Examiner:
         if (case is None and self.onset and not self._calm_steps) or (case is not None and case.damage is not None):
             return False
         if case is not None:
-            keep = self._best if self._best in self.history.snapshots and not case.has_other_data else older
+            keep = self._best if self._best in self.history.snapshots and not case.has_other_data else self._trusted[-1]
         else:
-            keep = older if self.watch.has_risen(SLIGHT) and self.last.number - older.step < OLDEST else newer
+            was_as_good = (
+                older.level < newer.level + SLIGHT * self.watch.margin and self.last.number - older.step < OLDEST
+            )
+            keep = older if was_as_good and self.watch.has_risen(SLIGHT) else newer
         self.history.take(self.last.number + 1, self.watch, keep)
         return True
 
@@ -146,20 +149,30 @@ class Examiner:
     def _is_relapse(self) -> bool:
         return self._began - self._went_back_at <= LATER
 
-    def _is_trusted(self, snapshot: Snapshot) -> bool:
-        """Not if the trouble came straight back after it was used: its optimizer state may hold the cause."""
-        has_failed = self._is_relapse and snapshot.step <= self._went_back_at
-        return snapshot.step <= self._began - LEAD and not has_failed
+    @property
+    def _trusted(self) -> list[Snapshot]:
+        """The snapshots from before the trouble, or else the oldest."""
+        oldest, *others = self.history.snapshots
+        return [oldest, *(snapshot for snapshot in others if snapshot.step <= self._began - LEAD)]
+
+    def _choose(self, comparisons: dict[Snapshot, Comparison], by: float) -> Snapshot:
+        """The newer one, unless it is worse ``by`` so much, or the trouble came straight back after it was used.
+
+        Then it may hold the cause. But so may the schedule or the data, so the older one has to be about as good.
+        """
+        older, newer = self._trusted[0], self._trusted[-1]
+        before, after = comparisons[older].snapshot, comparisons[newer].snapshot
+        has_failed = self._is_relapse and newer.step <= self._went_back_at
+        return older if before.beats(after, by) or (has_failed and before.typical < after.typical + by) else newer
 
     def _compare(self) -> tuple[Verdict, float, Finding]:
         watch, snapshots = self.watch, self.history.snapshots
         margin = watch.margin * (ADVERSARIES if min(self._backwards, len(self._trainer.optimizers)) > 1 else 1)
-        trusted = [snapshots[0], *filter(self._is_trusted, snapshots[1:])]
         if not (comparisons := self.history.compare()):
-            return self._judge_blindly(trusted[-1], margin)
+            return self._judge_blindly(self._trusted[-1], margin)
         self._best = min(snapshots, key=lambda snapshot: comparisons[snapshot].snapshot.typical)
         verdict, damage = max(comparison.verdict(margin) for comparison in comparisons.values())
-        target = min(trusted, key=lambda snapshot: comparisons[snapshot].snapshot.typical)
+        target = self._choose(comparisons, SLIGHT * margin)
         now, then = comparisons[target].now.typical, comparisons[target].snapshot.typical
         reason = f"the loss had diverged from {watch.best[0]:.3g} to {now:.3g}, where the snapshot's was {then:.3g}"
         return verdict, damage, Finding(target, reason)

@@ -62,10 +62,10 @@ class SaveGuard:
                 self._spared += sorted(_files(bookkeeping(callback)) - good)
             vars(callback).update(books | {"last_model_path": callback.last_model_path})
         with self._judged(), suppress(NonFiniteError):  # as for a learning rate that is still NaN
-            for path in good.intersection(doubtful):  # a name without the step in it
+            for path in sorted(good.intersection(doubtful)):  # a name without the step in it
                 trainer.save_checkpoint(path, weights_only=False)
             if (doubtful or self.is_owed or is_outdated) and not saves_next:
-                save_last(trainer)
+                rank_zero_info(f"Rollback has saved the restored weights as {save_last(trainer)}.")
         self.is_owed = False
         self.end_doubt()
 
@@ -86,6 +86,10 @@ class SaveGuard:
                 )
             self.is_owed = True
             return
+        if self.is_owed:
+            rank_zero_info(
+                f"Rollback lets checkpoints be saved again, from global step {self._trainer.global_step} on."
+            )
         if health is Health.DOUBTFUL and not self._before_doubt:
             self._before_doubt = {callback: bookkeeping(callback) for callback in self._callbacks}
         with self._judged():
