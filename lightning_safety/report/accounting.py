@@ -12,6 +12,8 @@ KEPT = "steps that were kept"
 def time_spent(run: Run) -> dict[str, float]:
     """Seconds by use. They add up to the wall time from the first attempt's start to the record's last line."""
     spans = [(attempt.start.time, attempt.last_heard[1]) for attempt in run.attempts]
+    # The system tells a process's start only to the second, so an attempt may seem to overlap the one before it.
+    spans[1:] = [(max(start, before), end) for (_, before), (start, end) in pairwise(spans)]
     trains = [attempt.last("train") for attempt in run.attempts]
     spent = {KEPT: 0.0, "steps that were lost": 0.0}
     if steps := run.series.get("seconds"):
@@ -20,11 +22,11 @@ def time_spent(run: Run) -> dict[str, float]:
         )
     spent |= {
         "start-up": sum(
-            (train.time if train else end) - start for train, (start, end) in zip(trains, spans, strict=True)
+            max(0.0, (train.time if train else end) - start) for train, (start, end) in zip(trains, spans, strict=True)
         ),
         "saves": _seconds_in(run, "save"),
         "validation": _seconds_in(run, "validation"),
-        "between attempts": sum(max(0.0, start - end) for (_, end), (start, _) in pairwise(spans)),
+        "between attempts": sum(start - end for (_, end), (start, _) in pairwise(spans)),
     }
     return spent | {"other": max(0.0, spans[-1][1] - spans[0][0] - sum(spent.values()))}
 

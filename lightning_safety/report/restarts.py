@@ -7,19 +7,19 @@ import zlib
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import takewhile
+from pathlib import Path
 from typing import Any
 
 import psutil
 
 from lightning_safety.diagnosis import records
 from lightning_safety.diagnosis.postmortem import findings_in
-from lightning_safety.report.reading import Attempt, Event, Run
+from lightning_safety.report.reading import Attempt, Event, Run, read_folder
 from lightning_safety.report.writing import Writer
 
 GAVE_UP = "gave_up"
-# So many equal failures at one step end a job. A stall has no message to compare, so it takes one more.
-REPEATS, REPEATED_STALLS = 2, 3
+# So many equal failures at one step end a job. A stall has no message to compare, and a divergence has had its tries.
+REPEATS, REPEATS_BY_CAUSE = 2, {"hang": 3, "diverged": 1}
 _BAD_LUCK = ("killed", "preempted", "network", "hardware")
 
 
@@ -28,6 +28,7 @@ class Launch:
     """How a ``fit`` was started. The fields are the keys of ``launch`` in the event ``start``."""
 
     command: int  # a checksum of the script and its arguments, which may hold secrets
+    settings: int  # a checksum of what tells this fit from the others of a sweep
     fit: int  # how many this process has begun before
     slurm_job: str | None
     requeues: int
@@ -35,33 +36,40 @@ class Launch:
     restarts: int
 
     @classmethod
-    def of(cls, fit: int) -> "Launch":
+    def of(cls, settings: object, fit: int) -> "Launch":
         read = os.environ.get
         torchrun_job = None
         if "TORCHELASTIC_RESTART_COUNT" in os.environ:
             torchrun_job = read("TORCHELASTIC_RUN_ID", "none")
             if torchrun_job == "none":  # the default, with which the address is fixed and tells jobs apart
                 torchrun_job = f"{read('MASTER_ADDR')}:{read('MASTER_PORT')}"
-        command = zlib.crc32(ascii(sys.argv).encode())
+        command, checksum = (zlib.crc32(ascii(each).encode()) for each in (sys.argv, settings))
         requeues, restarts = _number("SLURM_RESTART_COUNT"), _number("TORCHELASTIC_RESTART_COUNT")
-        return cls(command, fit, read("SLURM_JOB_ID"), requeues, torchrun_job, restarts)
+        return cls(command, checksum, fit, read("SLURM_JOB_ID"), requeues, torchrun_job, restarts)
 
     @property
     def can_restart(self) -> bool:
         return self.slurm_job is not None or self.torchrun_job is not None
 
-    def follows(self, attempt: Attempt) -> bool:
-        """Whether the launcher has started this by itself, in the place of that attempt."""
-        earlier: Any = attempt.start.fields.get("launch")
-        if not isinstance(earlier, dict) or (earlier.get("command"), earlier.get("fit")) != (self.command, self.fit):
+    def is_like(self, attempt: Attempt) -> bool:
+        """Whether that was a fit with the same settings, by the same command in the same job."""
+        earlier = _launch_of(attempt)
+        if (earlier.get("command"), earlier.get("settings")) != (self.command, self.settings):
             return False
-        if self.slurm_job and earlier.get("slurm_job") == self.slurm_job and earlier.get("requeues") != self.requeues:
+        if self.slurm_job and earlier.get("slurm_job") == self.slurm_job and self.requeues:
             return True
-        may_be_restart = self.restarts > 0 or has_other_nodes()
-        if not (self.torchrun_job and earlier.get("torchrun_job") == self.torchrun_job and may_be_restart):
+        if not self.torchrun_job or earlier.get("torchrun_job") != self.torchrun_job:
             return False
         launcher = torchrun_process()  # the name may have been another job's before it was started
         return attempt.start.time > launcher.create_time() - 1 if launcher else self.restarts > 0
+
+    def has_restarted_since(self, attempt: Attempt) -> bool:
+        earlier = _launch_of(attempt)
+        if earlier.get("requeues") != self.requeues:
+            return True
+        if self.torchrun_job is None or earlier.get("torchrun_job") != self.torchrun_job:
+            return False
+        return earlier.get("restarts") != self.restarts or has_other_nodes()
 
 
 def has_other_nodes() -> bool:
@@ -82,10 +90,27 @@ def torchrun_process() -> psutil.Process | None:
     return None
 
 
-def restarted_run(runs: Iterable[Run], launch: Launch) -> Run | None:
-    """The run that this launch goes on with. None if there are two, since a wrong guess would mix their weights."""
-    found = [run for run in runs if run.attempts and launch.follows(run.attempts[-1])]
-    return found[0] if len(found) == 1 else None
+def earlier_attempts(runs: Iterable[Run], launch: Launch) -> Run | None:
+    """Those in whose place the launcher has started this fit.
+
+    None if the job has had two fits that look alike. Their order says little, since a restarted script may leave out
+    what it has finished, and a wrong guess would give one the weights of the other.
+    """
+    found = [(run, attempt) for run in runs for attempt in run.attempts if launch.is_like(attempt)]
+    attempts = [attempt for _, attempt in found]
+    is_one_fit = sum(not attempt.start.fields.get("is_restart") for attempt in attempts) == 1
+    if not is_one_fit or any(_launch_of(attempt).get("fit") != launch.fit for attempt in attempts):
+        return None
+    return replace(found[0][0], attempts=attempts) if launch.has_restarted_since(attempts[-1]) else None
+
+
+def note_if_caught(record: Path) -> None:
+    """For a process that begins another fit. If this one has failed, then that did not end the script."""
+    for attempt in read_folder(record.parent).attempts:
+        if attempt.path == record and (end := attempt.last("end")) and attempt.outcome != "finished":
+            writer = Writer(record)
+            writer.event("caught", end.step, time=end.time)
+            writer.close()
 
 
 def note_how_it_ended(attempt: Attempt) -> None:
@@ -111,19 +136,25 @@ def note_how_it_ended(attempt: Attempt) -> None:
     writer.close()
 
 
-def since_launch(run: Run) -> Run:
-    """The attempts from the last one that a person has started."""
-    by_hand = [index for index, attempt in enumerate(run.attempts) if not attempt.start.fields.get("is_restart")]
-    return replace(run, attempts=run.attempts[max(by_hand, default=0) :])
-
-
 def repeated_failure(job: Run) -> tuple[Event, int] | None:
     """The end that the latest attempts have all come to, and how often, if that is often enough to give up."""
-    ends = [end for attempt in job.attempts if (end := attempt.last("end")) and "failure" in end.fields]
-    same = list(takewhile(lambda end: end.fields["failure"] == ends[-1].fields["failure"], reversed(ends)))
-    if same and len(same) >= (REPEATED_STALLS if same[0].fields["outcome"] == "hang" else REPEATS):
+    same: list[Event] = []
+    furthest = -1  # of the later attempts. One that got past the failure's step shows that it was no obstacle.
+    for attempt in reversed(job.attempts):
+        end = attempt.last("end")
+        if end is None or "failure" not in end.fields or attempt.last("caught"):
+            furthest = max(furthest, attempt.last_heard[0])
+        elif furthest > end.step or (same and end.fields["failure"] != same[0].fields["failure"]):
+            break
+        else:
+            same.append(end)
+    if same and len(same) >= REPEATS_BY_CAUSE.get(same[0].fields["outcome"], REPEATS):
         return same[0], len(same)
     return None
+
+
+def _launch_of(attempt: Attempt) -> dict[str, Any]:
+    return launch if isinstance(launch := attempt.start.fields.get("launch"), dict) else {}
 
 
 def _number(variable: str) -> int:

@@ -7,6 +7,7 @@ from pathlib import Path
 from lightning_safety.diagnosis import records
 from lightning_safety.diagnosis.rendering import printable
 from lightning_safety.report.reading import Run, read_folder, run_folders
+from lightning_safety.report.restarts import GAVE_UP
 
 MOST_EVENTS = 10
 _TROUBLES = ("skip", "spike", "rollback")
@@ -21,26 +22,25 @@ def background(folder: Path) -> list[str]:
         names = [attempt.path.stem for attempt in run.attempts]
         if names and (not is_one_attempt or folder.name in names):
             until_then = replace(run, attempts=run.attempts[: names.index(folder.name) + 1]) if is_one_attempt else run
-            return [*troubles(until_then), *health(until_then), where_to_resume(run)]
+            gave_up = ["The job has stopped trying."] * (run.attempts[-1].outcome == GAVE_UP)
+            return [*troubles(until_then), *health(until_then), *gave_up, where_to_resume(run)]
     return []
 
 
 def checkpoints(run: Run) -> Iterator[tuple[str, int | None]]:
-    """What the run could go on from, the latest first, each with the steps that it holds if the record tells."""
-    events, named = run.events, set()
-    for index in reversed(range(len(events))):
-        event = events[index]
+    """What the run could go on from, the latest first, each with the steps that it holds if the record tells.
+
+    One that a rollback has gone back past is as good as any: had it been in doubt, a later save would have followed.
+    """
+    steps = {str(event.fields.get("path")): event.step + 1 for event in run.events if event.kind == "save"}
+    named = set()
+    for event in reversed(run.events):
         path = event.fields.get("path" if event.kind == "save" else "checkpoint")
         if event.kind not in ("save", "start") or not isinstance(path, str) or path in named:
             continue
         named.add(path)  # an earlier save under this name is gone
-        if event.kind == "start":
-            if _is_there(path):
-                yield path, None
-        elif event.fields.get("resumable") and _is_there(path):
-            undoing = (later for later in events[index:] if isinstance(later.fields.get("to_step"), int))
-            if not any(later.fields["to_step"] <= event.step <= later.step for later in undoing):
-                yield path, event.step + 1
+        if (event.kind == "start" or event.fields.get("resumable")) and _is_there(path):
+            yield path, steps.get(path)
 
 
 def where_to_resume(run: Run) -> str:
@@ -52,15 +52,16 @@ def where_to_resume(run: Run) -> str:
 
 def troubles(run: Run) -> list[str]:
     """The last skips, spikes, rollbacks and restarts, the earliest first."""
-    lines: list[tuple[int, str, str]] = []
+    lines: list[str] = []
     for number, attempt in enumerate(run.attempts, 1):
-        lines += [(event.step, event.kind, event.message) for event in attempt.events if event.kind in _TROUBLES]
+        lines += [f"step {each.step}, {each.kind}: {each.message}" for each in attempt.events if each.kind in _TROUBLES]
         if attempt is not run.attempts[-1] and (end := attempt.last("end")) and attempt.outcome != "finished":
-            lines.append((end.step, f"attempt {number} ended ({attempt.outcome})", end.message.partition("\n")[0]))
+            first_line = end.message.partition("\n")[0]
+            lines.append(f"after step {end.step}, attempt {number} ended ({attempt.outcome}): {first_line}")
     if not lines:
         return []
     heading = "Before that:" if len(lines) <= MOST_EVENTS else f"Before that, the last {MOST_EVENTS} of {len(lines):,}:"
-    return [heading, *(printable(f"  step {step}, {kind}: {text}") for step, kind, text in lines[-MOST_EVENTS:])]
+    return [heading, *(printable(f"  {line}") for line in lines[-MOST_EVENTS:])]
 
 
 def health(run: Run) -> list[str]:

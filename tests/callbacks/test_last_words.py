@@ -96,7 +96,8 @@ def test_torchruns_own_summary_ends_with_the_answer(tmp_path):
 def test_torchrun_is_stopped_when_its_restarts_cannot_help(tmp_path):
     status, output = run(tmp_path, "ddp", "fail", "1", launcher=[*TORCHRUN, "--max-restarts=20"])
     assert status
-    assert "stops trying: 2 attempts" in output
+    assert output.count("stops trying: 2 attempts") == 1
+    assert "step=4.ckpt'), after 4 steps.\nThe SIGTERM that torchrun reports" in output.partition("stops trying")[2]
     assert len(list(tmp_path.glob("run_records/*/*"))) == 3
 
 

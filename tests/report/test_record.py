@@ -5,6 +5,7 @@ import math
 import os
 import signal
 import time
+from pathlib import Path
 
 import lightning
 import pytest
@@ -14,7 +15,9 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning_safety import CrashReporter, MemoryMonitor, safety_callbacks
 from lightning_safety.callbacks._shared.journal import journal
 from lightning_safety.report.accounting import goodput, time_spent
-from lightning_safety.report.reading import read_run, run_folders
+from lightning_safety.report.reading import read_folder, read_run, run_folders
+from lightning_safety.report.restarts import Launch, earlier_attempts
+from lightning_safety.report.summary import troubles
 from lightning_safety.report.writing import Writer
 from tests.support import monitored, ranks
 from tests.support.monitored import Regression
@@ -160,6 +163,23 @@ def test_every_cut_is_read_and_what_is_unknown_is_passed_over(tmp_path):
         steps = run.series["seconds"].steps.tolist() if run.series else []
         assert steps == list(range(whole[: cut + 1].count(b".0}\n")))
         assert sum(time_spent(run).values()) >= len(steps) / 2
+
+
+def test_a_stored_record_of_version_1_is_still_read():
+    """A real job wrote it, which failed in step 10 and was requeued. Only its paths were shortened since."""
+    run = read_folder(Path(__file__).with_name("record-version-1"))
+    assert [attempt.outcome for attempt in run.attempts] == ["exception", "finished"]
+    loss = run.series["loss"]
+    assert (loss.steps[loss.kept].tolist(), loss.values[0]) == ([0, 1, 3, 7, 8, 9, 11], 2.59551)
+    assert [line.split(":")[0].strip() for line in troubles(run)[2:5]] == [
+        "step 6, skip",
+        "step 6, rollback",
+        "after step 9, attempt 1 ended (exception)",
+    ]
+    spent = time_spent(run)
+    assert (spent["saves"], sum(spent.values())) == pytest.approx((0.0208, 1.331), abs=1e-4)
+    requeued = Launch(2023656261, 3148718638, fit=0, slurm_job="7", requeues=2, torchrun_job=None, restarts=0)
+    assert earlier_attempts([run], requeued) == run
 
 
 def test_a_later_version_and_a_folder_without_a_record_are_refused(tmp_path):

@@ -3,15 +3,17 @@
 import os
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import Callback, ModelCheckpoint
 
-from lightning_safety import safety_callbacks
+from lightning_safety import Rollback, safety_callbacks
 from lightning_safety.report.reading import read_run, run_folders
 from tests.callbacks import planted
+from tests.callbacks.learner import Plant, spoil
 from tests.support import monitored, ranks
 from tests.support.monitored import Regression
 
@@ -24,7 +26,7 @@ def slurm(count, job="7"):
     return {"SLURM_RESTART_COUNT": str(count), "SLURM_JOB_ID": job}
 
 
-def fit(root, variables, fault=None, at=5, ckpt_path=None, layout="one_device"):
+def fit(root, variables, fault=None, at=5, ckpt_path=None, layout="one_device", extra=(), **hparams):
     """The steps that it ran, and the weights."""
 
     def disturb(module, _):
@@ -35,8 +37,9 @@ def fit(root, variables, fault=None, at=5, ckpt_path=None, layout="one_device"):
     os.environ.update(variables)
     steps, saver = [], ModelCheckpoint(root / "saved", "{step}", every_n_train_steps=2)
     options = {"default_root_dir": root, "enable_checkpointing": True, "logger": False, "max_steps": 8}
-    trainer = monitored.trainer(layout, [*safety_callbacks(), saver], **options)
-    trainer.fit(Regression(8, disturb), ckpt_path=ckpt_path)
+    trainer = monitored.trainer(layout, [*safety_callbacks(), *extra, saver], **options)
+    (module := Regression(8, disturb)).hparams.update(hparams)
+    trainer.fit(module, ckpt_path=ckpt_path)
     return steps, monitored.weights(trainer)
 
 
@@ -108,14 +111,77 @@ def test_bad_luck_never_ends_a_job(faults, tmp_path):
     assert attempt(tmp_path, torchrun(len(faults))).value[0] == [4, 5, 6, 7]
 
 
-def fit_in_two_stages(root, variables, fault):
-    return fit(root / "shared", variables)[0], fit(root / "shared", variables, fault)[0]
+def sweep(root, variables, trials):
+    """The steps that each fit ran. A trial has its hyperparameter and its fault, which the script catches."""
+    ran = []
+    for rate, fault in trials:
+        with suppress(KeyError):
+            ran.append(fit(root, variables, fault, rate=rate)[0])
+    return ran
 
 
-@pytest.mark.slow
-def test_each_fit_of_a_script_resumes_from_its_own_checkpoint(tmp_path):
-    ranks.launch(1, fit_in_two_stages, tmp_path, torchrun(0), planted.kill)
-    assert ranks.run(1, fit_in_two_stages, tmp_path, torchrun(1), None) == [([], [4, 5, 6, 7])]
+ALL, REST = list(range(8)), [4, 5, 6, 7]
+
+
+@pytest.mark.parametrize(
+    ("first", "again", "expected"),
+    [([1, 2], [1, 2], [[], REST]), ([1, 2], [2, 3], [ALL, ALL]), ([1, 1], [1, 1], [ALL, ALL]), ([1], [2], [ALL])],
+    ids=["stages", "finished_ones_left_out", "alike", "drawn_anew"],
+)
+def test_a_fit_resumes_only_from_what_is_surely_its_own(first, again, expected, tmp_path):
+    ranks.launch(1, sweep, tmp_path, torchrun(0), [*((rate, None) for rate in first[:-1]), (first[-1], planted.kill)])
+    (restart,) = ranks.launch(1, sweep, tmp_path, torchrun(1), [(rate, None) for rate in again])
+    assert restart.value == expected
+    assert ("begins at step 0" in restart.output) == (ALL in expected)
+
+
+def test_a_failure_that_the_script_catches_ends_no_job(tmp_path):
+    for count in range(2):
+        ranks.launch(1, sweep, tmp_path, torchrun(count), [(1, planted.fail), (2, planted.kill)])
+    assert ranks.run(1, sweep, tmp_path, torchrun(2), [(1, planted.fail), (2, None)]) == [[REST]]
+
+
+def test_jobs_that_began_from_one_checkpoint_each_keep_their_progress(tmp_path):
+    attempt(tmp_path, {}, planted.fail, at=2)
+    base = tmp_path / "base.ckpt"
+    base.write_bytes((tmp_path / "saved/step=2.ckpt").read_bytes())
+    attempt(tmp_path, slurm(0, "1"), planted.kill, ckpt_path=base)
+    attempt(tmp_path, slurm(0, "2"), planted.kill, at=7, ckpt_path=base)
+    assert attempt(tmp_path, slurm(1, "1"), ckpt_path=base).value[0] == REST
+
+
+@pytest.mark.parametrize("ckpt_path", [None, "last"])
+def test_an_old_preemptions_checkpoint_does_not_win_over_later_ones(ckpt_path, tmp_path):
+    attempt(tmp_path, torchrun(0), planted.preempt, at=0, ckpt_path=ckpt_path)
+    attempt(tmp_path, torchrun(1), planted.kill, at=7, ckpt_path=ckpt_path)
+    assert attempt(tmp_path, torchrun(2), ckpt_path=ckpt_path).value[0] == [6, 7]
+
+
+def test_a_checkpoint_that_a_rollback_went_back_past_is_still_resumed_from(tmp_path):
+    attempt(tmp_path, torchrun(0), planted.kill, extra=[Plant(spoil, (4,)), Rollback()])
+    assert read_run(tmp_path).attempts[0].last("rollback").fields["to_step"] == 0
+    assert attempt(tmp_path, torchrun(1), extra=[Plant(spoil, ()), Rollback()]).value[0][0] == 4
+
+
+def test_a_restart_gives_no_more_rollbacks(tmp_path):
+    extra = [Plant(spoil, (4,)), Rollback(max_rollbacks=0)]
+    assert "the run diverged" in attempt(tmp_path, torchrun(0), extra=extra).error
+    assert "stops trying: it has no rollback left" in attempt(tmp_path, torchrun(1), extra=extra).error
+
+
+class Flaky(Callback):
+    def __init__(self, fails):
+        self.fails = fails
+
+    def on_fit_start(self, *_):
+        if self.fails:
+            planted.fail()
+
+
+def test_a_start_up_that_fails_now_and_then_ends_no_job(tmp_path):
+    for count, fails in enumerate([True, False, True]):
+        assert attempt(tmp_path, torchrun(count), planted.kill, extra=[Flaky(fails)]).exitcode
+    assert attempt(tmp_path, torchrun(3), extra=[Flaky(False)]).value[0] == REST
 
 
 @pytest.mark.slow

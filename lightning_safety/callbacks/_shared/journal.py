@@ -22,7 +22,7 @@ from lightning_safety.compat.lightning.restoring import take_choice
 from lightning_safety.report.accounting import KEPT, time_spent
 from lightning_safety.report.reading import read_folder
 from lightning_safety.report.restarts import GAVE_UP
-from lightning_safety.report.writing import SUFFIX, VERSION, Writer
+from lightning_safety.report.writing import VERSION, Writer
 
 # A logged step has a hundred figures. They are recorded once the run has grown by this share since the last time.
 THINNING = 1 / 500
@@ -51,7 +51,7 @@ class _Writing(Journal):
         self, trainer: Trainer, beginning: Beginning, health: Callable[[Trainer], list[str]], until_the_end: ExitStack
     ) -> None:
         self._trainer, self._folder, self._health = trainer, beginning.folder, health
-        self._writer = Writer(self._folder / f"{beginning.name}{SUFFIX}")
+        self._writer = Writer(beginning.record)
         self._pending: dict[int, dict[str, float]] = defaultdict(dict)
         self._thinned: dict[str, float] = {}
         self._step, self._last_in_full, self._summarized = -1, -math.inf, time.monotonic()

@@ -1,23 +1,27 @@
 """The start of a ``fit``: which run it belongs to, what a restarted job resumes from, and whether it gives up."""
 
 import logging
-import os
 import signal
 import sys
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from itertools import count
 from pathlib import Path
+from types import TracebackType
 from typing import Any, NoReturn
 
 import psutil
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
+from lightning_safety.callbacks._shared.last_checkpoint import lasting_callbacks
+from lightning_safety.callbacks._shared.protocol import step_control
 from lightning_safety.callbacks._shared.stopping import RunStopped, Stop
+from lightning_safety.callbacks._shared.terminal import say
 from lightning_safety.checkpoint.storage.folder import canonical, follow
 from lightning_safety.checkpoint.storage.paths import changed_at, is_inside, locate
 from lightning_safety.compat.intercept import intercepted
@@ -26,11 +30,14 @@ from lightning_safety.compat.torch.distributed import first_proposal
 from lightning_safety.diagnosis.rendering import printable
 from lightning_safety.report import restarts, summary
 from lightning_safety.report.reading import Run, read_folder, run_folders
-from lightning_safety.report.writing import FOLDER, new_name
+from lightning_safety.report.writing import FOLDER, SUFFIX, new_name
 
 log = logging.getLogger(__name__)
 
+LAUNCHER_ENDS = 30.0  # seconds that a rank waits for it, since its own exit would set off another restart
+
 _fits, _names = count(), count()
+_records: list[Path] = []  # of this process's latest fit, if it has a launcher that restarts
 
 
 class GaveUp(RunStopped):
@@ -49,6 +56,10 @@ class Beginning:
     is_restart: bool = False
     own_checkpoints: tuple[str, ...] = ()  # to choose from, if the script's choice would lose the job's progress
     refusal: Stop | None = None
+
+    @property
+    def record(self) -> Path:
+        return self.folder / f"{self.name}{SUFFIX}"
 
     @property
     def fields(self) -> dict[str, Any]:
@@ -72,7 +83,7 @@ def shared_name(trainer: Trainer) -> str:
 
 def begin(trainer: Trainer, choice: Choice, earlier_fit: Path | None, until_the_end: ExitStack) -> Beginning:
     """All ranks call this, before the checkpoint is read. ``earlier_fit`` is the folder of this Trainer's last run."""
-    launch, root = restarts.Launch.of(next(_fits)), local_root(trainer)
+    launch, root = restarts.Launch.of(_settings(trainer), next(_fits)), local_root(trainer)
     name = new_name() if launch.can_restart else shared_name(trainer)  # torchrun's store holds earlier attempts' names
     folder = earlier_fit if earlier_fit and trainer.global_step and not choice.path else root / FOLDER / name
     beginning = Beginning(
@@ -80,37 +91,78 @@ def begin(trainer: Trainer, choice: Choice, earlier_fit: Path | None, until_the_
     )
     if trainer.is_global_zero:
         try:
+            if _records:
+                restarts.note_if_caught(_records.pop())
             beginning = _continuing(beginning, choice, root)
         except Exception as error:  # whatever is in those files, it must not fail the run
             log.warning("The records in %s cannot be read, so this fit counts as a new run: %s", root / FOLDER, error)
     if not launch.can_restart:
         return beginning
     beginning = trainer.strategy.broadcast(beginning)
+    _records[:] = [beginning.record]
     if beginning.own_checkpoints and not beginning.refusal:
         beginning = replace(beginning, checkpoint=_latest_of(beginning.own_checkpoints, trainer))
         rank_zero_info(f"This job was restarted, so it resumes from its own latest checkpoint, {beginning.checkpoint}.")
         until_the_end.enter_context(intercepted(*restoration(trainer), _from(beginning.checkpoint)))
     elif beginning.is_restart and not (choice.path or beginning.refusal):
         rank_zero_info("This job was restarted before it had saved a checkpoint, so it begins at step 0.")
-    elif (launch.restarts or launch.requeues) and not (beginning.is_restart or choice.path or launch.fit):
+    elif (launch.restarts or launch.requeues) and not (beginning.is_restart or choice.path):
         rank_zero_warn(
-            f"This job was restarted, and begins at step 0, since {root / FOLDER} does not tell of an earlier attempt "
-            'with the same command line. If there was one, stop the job, and pass ckpt_path="last" to trainer.fit.'
+            f"This job was restarted, and this fit begins at step 0, since {root / FOLDER} does not tell of exactly "
+            "one earlier fit with the same command line and settings. If it has checkpoints, stop the job, and pass "
+            "ckpt_path to trainer.fit. Fits that look alike resume by themselves if each has its own default_root_dir."
         )
     return beginning
 
 
 def give_up(trainer: Trainer, stop: Stop) -> NoReturn:
-    """torchrun restarts a job whatever its status, so it is told to stop. Each node has its own."""
+    """torchrun restarts a job whatever its status, so each node's is told to stop, unless the script catches this."""
     if launcher := restarts.torchrun_process():
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # which it passes on, and this rank has yet to say why
-        trainer.strategy.barrier()
-        if trainer.local_rank == 0:
-            with suppress(OSError):
-                os.kill(launcher.pid, signal.SIGTERM)
+        sys.excepthook = partial(_end_launcher, sys.excepthook, launcher if trainer.local_rank == 0 else None)
     error = GaveUp(stop.message)
     error.stop = stop
     raise error
+
+
+def _end_launcher(
+    show: Callable[..., None],
+    launcher: psutil.Process | None,
+    kind: type[BaseException],
+    error: BaseException,
+    trace: TracebackType | None,
+) -> None:
+    if not isinstance(error, GaveUp):
+        show(kind, error, trace)
+    if not any(isinstance(each, GaveUp) for each in (error, error.__cause__, error.__context__)):
+        return
+    if launcher is None:
+        time.sleep(LAUNCHER_ENDS)
+        return
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # which it passes on, and a script may have more to do at its exit
+    say(f"{error}\nThe SIGTERM that torchrun reports below comes from this job, to end its restarts.")
+    with suppress(psutil.Error):
+        launcher.terminate()
+
+
+def _settings(trainer: Trainer) -> list[object]:
+    """Of the hyperparameters only the numbers, since texts often hold the time."""
+    module = trainer.lightning_module
+    holders = (module, getattr(trainer, "datamodule", None))
+    return [
+        type(module).__qualname__,
+        [sorted(_numbers(getattr(holder, "hparams", {}))) for holder in holders],
+        (trainer.max_steps, trainer.max_epochs),
+        sorted(type(callback).__qualname__ for callback in trainer.callbacks),  # type: ignore[attr-defined]
+        [str(callback.dirpath) for callback in lasting_callbacks(trainer)],
+    ]
+
+
+def _numbers(value: Any, name: str = "") -> Iterator[tuple[str, float]]:
+    if isinstance(value, int | float):
+        yield name, value
+    elif isinstance(value, dict):  # another kind of mapping may compute its values, and fail at it
+        for key, item in value.items():
+            yield from _numbers(item, f"{name}/{key}")
 
 
 def _start_time(launch: restarts.Launch) -> float:
@@ -127,19 +179,20 @@ def _continuing(beginning: Beginning, choice: Choice, root: Path) -> Beginning:
     if not (choice.path or launch.restarts or launch.requeues or launch.torchrun_job):
         return beginning
     runs = [run for run in map(read_folder, run_folders(root)) if run.attempts]
-    restarted = restarts.restarted_run(runs, launch)
-    if (run := restarted or (_owner_of(choice.path, runs, root) if choice.path else None)) is None:
+    if (job := restarts.earlier_attempts(runs, launch)) is None:
+        if choice.path and (run := _owner_of(choice.path, runs, root)):
+            restarts.note_how_it_ended(run.attempts[-1])
+            return replace(beginning, folder=run.folder)
         return beginning
-    restarts.note_how_it_ended(run.attempts[-1])
-    beginning = replace(beginning, folder=run.folder, is_restart=restarted is not None)
-    if restarted is None:
-        return beginning
-    job = restarts.since_launch(read_folder(run.folder))
-    # The script names no checkpoint, or a fixed one, or "last" where no callback keeps a last one.
-    goes_back = choice.asked != "last" and beginning.checkpoint == job.attempts[0].start.fields.get("checkpoint")
-    if choice.asked is None or choice.path is None or goes_back:
-        beginning = replace(beginning, own_checkpoints=tuple(path for path, _ in summary.checkpoints(job)))
-    return replace(beginning, refusal=_refusal(job))
+    restarts.note_how_it_ended(job.attempts[-1])
+    job = replace(job, attempts=[replace(attempt) for attempt in job.attempts])  # to be read again
+    own = tuple(path for path, _ in summary.checkpoints(job))
+    # Under Lightning's strategies, "last" may be a preemption's checkpoint that regular ones have long overtaken.
+    outdated = own if choice.asked == "last" else [job.attempts[0].start.fields.get("checkpoint")]
+    goes_back = choice.asked is None or choice.path is None or beginning.checkpoint in outdated
+    return replace(
+        beginning, folder=job.folder, is_restart=True, own_checkpoints=own if goes_back else (), refusal=_refusal(job)
+    )
 
 
 def _owner_of(checkpoint: str, runs: list[Run], root: Path) -> Run | None:
@@ -160,16 +213,20 @@ def _refusal(job: Run) -> Stop | None:
     if (repeated := restarts.repeated_failure(job)) is None:
         return None
     end, times = repeated
+    why = f"{times} attempts have failed in the same way at the same step" if times > 1 else "it has no rollback left"
     lines = [
-        f"This job stops trying: {times} attempts have failed in the same way at the same step.",
+        f"This job stops trying: {why}.",
         *(f"  | {printable(line)}" for line in end.message.splitlines()),
         "Fix the cause, and start a new job. That is never refused.",
+        summary.where_to_resume(job),
     ]
     return Stop(end.fields["outcome"], end.fields.get("ranks", []), "\n".join(lines), save=False)
 
 
 def _latest_of(own: tuple[str, ...], trainer: Trainer) -> str:
-    """What ``"last"`` means, since that knows of damage and of divergence, unless it is none of this job's."""
+    """Our strategy's ``"last"`` is the latest too, and knows of damage. It may be another job's."""
+    if not step_control(trainer):
+        return own[0]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that there is none
         last = resolve_last(trainer)
