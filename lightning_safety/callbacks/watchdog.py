@@ -21,7 +21,7 @@ from lightning_safety.callbacks._shared.recording import FINISHING, SAVING, Reco
 from lightning_safety.callbacks._shared.terminal import say
 from lightning_safety.callbacks.preemption_checkpoint import request_preemption
 from lightning_safety.compat.intercept import intercepted
-from lightning_safety.compat.lightning.start import before_connecting, find_rank, has_device
+from lightning_safety.compat.lightning.start import before_connecting, count_nodes, find_rank, has_device
 from lightning_safety.compat.torch import flight_recorder
 from lightning_safety.diagnosis.evidence import JobSettings
 from lightning_safety.diagnosis.hosts import Hosts
@@ -78,7 +78,7 @@ class Watchdog(RecordingCallback):
         if meeting_point and not recorder.peers:
             flight_recorder.turn_on()
             run = next(_distributed_runs)
-            recorder.peers = Peers(meeting_point, run, recorder.folder.name, recorder.record, trainer.num_nodes)
+            recorder.peers = Peers(meeting_point, run, recorder.folder.name, recorder.record, count_nodes(trainer))
             recorder.write()
             greet = partial(_connect_and_greet, recorder.peers)
             recorder.until_the_end.enter_context(intercepted(trainer.strategy, "setup_environment", greet))

@@ -22,6 +22,7 @@ from lightning_safety.callbacks._shared.restarts import GaveUp, local_root, shar
 from lightning_safety.compat.intercept import intercepted
 from lightning_safety.compat.lightning.loop.fetching import end_of_batch
 from lightning_safety.compat.lightning.namespaces import extends_both
+from lightning_safety.compat.lightning.start import count_nodes
 from lightning_safety.diagnosis import records
 from lightning_safety.diagnosis.redaction import redact
 from lightning_safety.report.writing import new_name
@@ -145,7 +146,8 @@ def _reports(trainer: Trainer) -> Path:
 
 
 def _layout(trainer: Trainer) -> dict[str, str | int]:
-    layout = {"strategy": type(trainer.strategy).__name__, "precision": trainer.precision, "nodes": trainer.num_nodes}
+    layout: dict[str, object] = {"strategy": type(trainer.strategy).__name__, "precision": trainer.precision}
+    layout["nodes"] = count_nodes(trainer)
     if control := step_control(trainer):
         layout |= vars(control.options)
     return {name: value for name, value in layout.items() if isinstance(value, str | int)}

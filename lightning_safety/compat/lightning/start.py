@@ -39,6 +39,11 @@ def find_rank(trainer: Trainer) -> tuple[str, int] | None:
         return None
 
 
+def count_nodes(trainer: Trainer) -> int:
+    """Our strategy also runs a job whose launcher has started more nodes than the Trainer was told of."""
+    return max(trainer.num_nodes, trainer.world_size // trainer.num_devices)
+
+
 def has_device(trainer: Trainer) -> bool:
     """False for a rank too many on its node."""
     try:
