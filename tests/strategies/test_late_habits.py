@@ -152,6 +152,7 @@ def a_rank_that_is_slow():
 
 def a_slow_rank_that_is_ahead_in_a_group_of_its_own():
     """As under a save in another thread. It must not seem to have gone on, from a routine check or from any other."""
+    fit(shorter := lines.module(), max_steps=LATE)
     group, pending = dist.new_group(backend="gloo"), []
 
     def dawdle(self):
@@ -174,7 +175,6 @@ def a_slow_rank_that_is_ahead_in_a_group_of_its_own():
     fit(reading := lines.module(on_after_backward=read, on_train_end=catch_up), max_steps=LATE + 2)
     assert len(reading.seen) == 1
     fit(halted := lines.module(on_after_backward=set_rate, on_train_end=catch_up))
-    fit(shorter := lines.module(), max_steps=LATE)
     assert torch.equal(halted.model.weight.to_local(), shorter.model.weight.to_local())
 
 
