@@ -13,6 +13,7 @@ from lightning.pytorch import Callback
 from benchmarks.report import write_record
 from lightning_safety import safety_callbacks
 from lightning_safety.cli.commands import run_command
+from lightning_safety.report.restarts import GAVE_UP
 from lightning_safety.report.writing import FOLDER, VERSION, Writer
 from tests.support import models, monitored, ranks
 
@@ -140,6 +141,29 @@ def test_the_rank_that_others_wait_for_is_named(tmp_path):
         figures = {"slowest_rank": rank, "slowest_rank_lag_sec": lag, "step_time_sec": 1}
         record.values(step, {f"throughput/{name}": value for name, value in figures.items()})
     assert re.search(r"Usually for 3 80% of the logged steps 0.4 s a step$", page_of(tmp_path).text.strip())
+
+
+@pytest.mark.parametrize("last", [0.8, 3.5])
+def test_a_loss_that_ends_above_its_lowest_is_pointed_out(tmp_path, last):
+    record = writer(tmp_path)
+    for step, loss in enumerate([5.0] * 10 + [0.9] * 10 + [last] * 10):
+        record.values(step, {"loss": loss, "time": step})
+    record.event("end", 29, outcome="finished")
+    page = page_of(tmp_path)
+    assert f"The loss went from 5 to {last}." in page.text
+    assert ("It was as low as 0.9 around step 14." in page.text) == (last > 1)
+    assert (("header", {"class": "finished"}) in page.tags) == (last < 1)
+
+
+def test_a_job_that_stopped_trying_is_told_by_its_last_failure(tmp_path):
+    record = writer(tmp_path)
+    record.values(164, {"time": 1.0})
+    record.event("end", 164, "IndexError", outcome="exception")
+    writer(tmp_path, "2").event("end", 0, outcome=GAVE_UP)
+    page = page_of(tmp_path)
+    assert page.headline.startswith("The run failed at step 165")
+    assert "has stopped trying" in page.text
+    assert "Attempt 2" not in page.text
 
 
 def test_a_folder_without_a_record_and_a_missing_library_are_named(tmp_path, capsys, monkeypatch):

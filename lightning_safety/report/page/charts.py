@@ -13,6 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import LinearSegmentedColormap, LogNorm, Normalize, to_rgba
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, FuncFormatter, MaxNLocator, NullLocator
+from numpy.lib.stride_tricks import sliding_window_view
 
 from lightning_safety.diagnosis.rendering import printable
 from lightning_safety.report.reading import Run, Series
@@ -34,7 +35,8 @@ _STYLE = {
     **{"axes.titlepad": 5, "axes.linewidth": 0.6, "lines.linewidth": 1.1, "path.simplify": False},
 }
 _CURVES = {  # each panel's title, and its series with their legends
-    "Loss": {"loss": ""},
+    "Loss": {"loss": "training", "validation_loss": "validation"},
+    "Learning rate": {"lr": ""},
     "Gradient norm": {"grad/norm": ""},
     "Tokens per second": {"throughput/tokens_per_sec": ""},
     "Samples per second": {"throughput/samples_per_sec": ""},
@@ -42,6 +44,7 @@ _CURVES = {  # each panel's title, and its series with their legends
     "GPU memory in GiB": {"memory/gpu_peak_allocated_gib": "allocated", "memory/gpu_peak_reserved_gib": "reserved"},
     "Host memory in GiB": {"memory/host_used_gib": ""},
 }
+_USUAL = 30  # columns
 _NO_METADATA = dict.fromkeys(["Creator", "Date", "Format", "Type"])
 _LEFT, _RIGHT, _GAP, _BOTTOM = 0.85, 0.15, 0.5, 0.45  # inches
 
@@ -95,7 +98,7 @@ def timeline(run: Run, widths: tuple[float, ...]) -> list[str]:
             inches = 1.5 if title == "Loss" else 1.1 if title == "Gradient norm" else 0.7
             panels.append(_Panel(title, inches, partial(_draw_curves, curves, lost, from_zero=title != "Loss")))
         if title == "Gradient norm":
-            panels += _map(run, axis, "grad/block_norm/", "Each block's norm over its median", is_relative=True)
+            panels += _map(run, axis, "grad/block_norm/", "Each block's norm over its usual", is_relative=True)
     panels += _map(run, axis, "moe/max_load/", "Busiest expert over an even share", is_relative=False)
     return [_render(panels, width, "step", (axis.first, axis.last)) for width in widths] if panels else []
 
@@ -141,13 +144,10 @@ def _lost(run: Run, axis: _Axis) -> list[tuple[float, float]]:
 def _map(run: Run, axis: _Axis, prefix: str, title: str, is_relative: bool) -> list[_Panel]:
     rows = {}
     for name, series in run.series.items():
-        if name.startswith(prefix) and (positive := series.values[series.values > 0]).size:
-            highest = axis.extreme(series, np.fmax) / (np.median(positive) if is_relative else 1)
-            known = np.flatnonzero(np.isfinite(highest))
-            nearest = np.interp(np.arange(axis.columns), known, np.arange(len(known)), right=np.nan).round()
-            rows[name.removeprefix(prefix)] = np.append(highest[known], np.nan)[
-                np.nan_to_num(nearest, nan=-1).astype(int)
-            ]
+        if name.startswith(prefix) and (known := np.flatnonzero((highest := axis.extreme(series, np.fmax)) > 0)).size:
+            values = highest[known] / (_usual(highest[known]) if is_relative else 1)
+            nearest = np.interp(np.arange(axis.columns), known, np.arange(len(known)), right=len(known)).round()
+            rows[name.removeprefix(prefix)] = np.append(values, np.nan)[nearest.astype(int)]
     if not rows:
         return []
     image = np.array(list(rows.values()))
@@ -155,6 +155,12 @@ def _map(run: Run, axis: _Axis, prefix: str, title: str, is_relative: bool) -> l
     return [
         _Panel(title, _map_inches(len(rows)), partial(_draw_map, image, list(rows), (axis.first, axis.last), scale))
     ]
+
+
+def _usual(values: np.ndarray) -> np.ndarray:
+    """For each value, the median of the last few, so that what came later does not colour it."""
+    padded = np.concatenate([np.full(_USUAL - 1, np.median(values[:_USUAL])), values])
+    return np.median(sliding_window_view(padded, _USUAL), axis=1)
 
 
 def _map_inches(rows: int) -> float:

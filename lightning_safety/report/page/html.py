@@ -1,6 +1,6 @@
 """Filling in the page. Its template escapes every text, and the page runs no script and loads nothing."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timezone
 from importlib import import_module
 from pathlib import Path
@@ -12,6 +12,7 @@ from lightning_safety.report import summary
 from lightning_safety.report.accounting import goodput, time_spent
 from lightning_safety.report.page import verdict
 from lightning_safety.report.reading import Run, read_run
+from lightning_safety.report.restarts import GAVE_UP
 
 WIDTHS = (10.0, 4.0)  # inches: a chart for wide windows, and one for narrow ones
 MOST_ROWS, LONGEST_MESSAGE = 200, 1500
@@ -26,7 +27,8 @@ class _Row:
 
 def write_page(path: Path, output: Path | None = None) -> tuple[Path, str]:
     """The page of the latest run under ``path``. Returns where it is, and its headline."""
-    run = read_run(path.absolute())
+    whole = read_run(path.absolute())
+    run = replace(whole, attempts=[each for each in whole.attempts if each.outcome != GAVE_UP] or whole.attempts)
     try:
         jinja2, charts = import_module("jinja2"), import_module("lightning_safety.report.page.charts")
     except ImportError as error:
@@ -39,6 +41,8 @@ def write_page(path: Path, output: Path | None = None) -> tuple[Path, str]:
         began=_clock(run.attempts[0].start.time),
         heard=_clock(run.attempts[-1].last_heard[1]),
         verdict=judged,
+        gave_up=whole.attempts[-1].outcome == GAVE_UP,
+        loss=verdict.loss_levels(run),
         on_the_way=verdict.on_the_way(run),
         resume=summary.where_to_resume(run) if judged.state in ("stopped", "failed") else "",
         health=summary.health(run),

@@ -14,9 +14,11 @@ from lightning_safety.diagnosis.postmortem import findings_in
 from lightning_safety.diagnosis.ranks import name_ranks
 from lightning_safety.report.reading import Attempt, Run
 
-TROUBLES = {"skip": "skipped step", "spike": "spike", "rollback": "rollback"}
+TROUBLES = {"skip": "skipped step", "spike": "spike", "rollback": "rollback", "warning": "warning"}
 _QUIET_SECONDS = 60.0  # for which a live run may write nothing, if its steps are short
 _NOTICEABLE_LAG = 0.05  # of a step
+_OFTEN = 0.1  # of the measurements. Any rank is late now and then.
+_STRETCHES, _RISE = 20, 0.2  # the loss's level is the median of a 20th of the run, and has risen if it is up by a fifth
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,18 @@ class SlowRank:
     rank: int
     share: float  # of the measurements in which it was the last, by a noticeable lag
     lag: float  # the median of those, in seconds
+
+
+@dataclass(frozen=True)
+class LossLevels:
+    first: float
+    lowest: float
+    step_of_lowest: int
+    last: float
+
+    @property
+    def has_risen(self) -> bool:
+        return self.last - self.lowest > _RISE * max(abs(self.lowest), abs(self.first) / 2)
 
 
 def judge(run: Run) -> Verdict:
@@ -58,14 +72,26 @@ def on_the_way(run: Run) -> str:
     kinds = Counter(event.kind for event in run.events)
     counts = {noun: kinds[kind] for kind, noun in TROUBLES.items()} | {"restart": len(run.attempts) - 1}
     if not (parts := [counted(count, noun) for noun, count in counts.items() if count]):
-        return "No skipped step, spike, rollback or restart is on record."
+        return "No skipped step, spike, rollback, warning or restart is on record."
     return f"On the way it had {' and '.join(filter(None, [', '.join(parts[:-1]), parts[-1]]))}."
+
+
+def loss_levels(run: Run) -> LossLevels | None:
+    """Of the steps that were kept. None for a run that is too short to tell its level from noise."""
+    if (loss := run.series.get("loss")) is None:
+        return None
+    counts = loss.kept & np.isfinite(loss.values)
+    if (stretches := min(_STRETCHES, counts.sum() // 10)) < 2:
+        return None
+    levels = [float(np.median(stretch)) for stretch in np.array_split(loss.values[counts], stretches)]
+    step = np.median(np.array_split(loss.steps[counts], stretches)[np.argmin(levels)])
+    return LossLevels(levels[0], min(levels), int(step), levels[-1])
 
 
 def slow_ranks(run: Run) -> list[SlowRank] | None:
     """The ranks that the others waited for, the most frequent first. None if that was not measured."""
     names = ("throughput/slowest_rank", "throughput/slowest_rank_lag_sec", "throughput/step_time_sec")
-    if not all(name in run.series for name in names):
+    if not all(name in run.series for name in names) or not run.series[names[1]].values.any():  # as on one device
         return None
     by_step = [dict(zip(run.series[name].steps, run.series[name].values, strict=True)) for name in names]
     rows = np.array([[each[step] for each in by_step] for step in set.intersection(*map(set, by_step))]).reshape(-1, 3)
@@ -73,6 +99,7 @@ def slow_ranks(run: Run) -> list[SlowRank] | None:
     return [
         SlowRank(int(rank), times / len(rows), float(np.median(late[late[:, 0] == rank, 1])))
         for rank, times in Counter(late[:, 0]).most_common(5)
+        if times > max(1, _OFTEN * len(rows))
     ]
 
 
