@@ -32,14 +32,22 @@ class RouterMonitor(Monitor):
     >>> trainer = Trainer(callbacks=[RouterMonitor()])
     """
 
+    _tally: Tally | None = None
+
+    @override
+    def on_sanity_check_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._listen(trainer)  # a graph that is compiled without the hooks would be compiled again
+
     @override
     def _begin(self, trainer: Trainer) -> None:
-        self._tally: Tally | None = None
         self._unjudged: dict[Router, ExpertLoad] = {}
         self._unrecorded: dict[Router, ExpertLoad] = {}
         self._next_record = 0.0
         self._collapsed: set[str] = set()
-        if routers := list(find_routers(trainer.lightning_module)):
+        self._listen(trainer)
+
+    def _listen(self, trainer: Trainer) -> None:
+        if self._tally is None and (routers := list(find_routers(trainer.lightning_module))):
             control, sampling = step_control(trainer), getattr(trainer.strategy, "distributed_sampler_kwargs", None)
             sharing = trainer.world_size // (sampling or {}).get("num_replicas", trainer.world_size)
             counts = control is not None or trainer.global_rank % sharing == 0  # a group's ranks are neighbours

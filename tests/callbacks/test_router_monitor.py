@@ -49,7 +49,7 @@ def two_calls(model, batch):
 
 def count_by_hand(build, rows):
     """Each row by itself, cut to its real tokens. The runs have a learning rate of 0."""
-    model, counts, figures = build().eval(), defaultdict(lambda: np.zeros(EXPERTS)), {}
+    model, counts, figures = build(), defaultdict(lambda: np.zeros(EXPERTS)), {}
 
     def count(block, router, args, output):
         has_choices = isinstance(output, tuple) and not output[-1].is_floating_point()

@@ -51,10 +51,5 @@ def test_a_fault_that_shows_from_the_second_step_is_refused():
 
 @pytest.mark.slow
 def test_a_large_model_with_adapters_is_proved_and_a_refusal_keeps_its_cause():
-    run(
-        2,
-        {
-            "large": proves_a_shrunken_twin_and_leaves_a_dense_model_out,
-            "cause": offers_no_layout_that_leaves_the_experts_no_ranks,
-        },
-    )
+    run(2, {"large": proves_a_shrunken_twin_and_leaves_a_dense_model_out})
+    run(2, {"cause": offers_no_layout_that_leaves_the_experts_no_ranks})
