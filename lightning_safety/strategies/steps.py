@@ -168,6 +168,7 @@ class Steps:
             how = "by the step's loss_weight" if given else "by token"
             inexact = self._session.options.float8
             line = how if inexact else f"{how}, so the update is that of one process on the whole batch"
+            line += ", but for the routers' balance loss, which is each micro-batch's" * self._labels.has_balance_loss
         else:
             line = "by batch, a mean of means as under DDP"
             if self._by_token:

@@ -47,6 +47,7 @@ class LabelCounter:
         self._counts: list[Tensor] = []
         self._batch: list[Tensor] = []
         self._labels_are_tokens = False
+        self.has_balance_loss = False  # a router's, which depends on how the batch is split
         for model in find_models(module):
             self._watch(model)
 
@@ -98,6 +99,7 @@ class LabelCounter:
             loss = note_count(torch.where(count > 0, loss, 0), count)  # the mean of nothing would be NaN
             if isinstance(output, tuple):
                 return loss, *output[1:]
+            self.has_balance_loss |= output.get("aux_loss") is not None
             output["loss"] = loss
             return output
 

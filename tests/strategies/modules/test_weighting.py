@@ -80,6 +80,9 @@ def test_labels_that_are_not_shifted():
 def announce(step):
     logging.getLogger("lightning.pytorch").addHandler(logging.StreamHandler())
     parity.assert_parity(step=step, mean_of_means=step is own_normalisation)
+    if step is parity.model_loss:
+        task = parity.Task(models.model("mixtral", output_router_logits=True))
+        parity.trainer({"verify": False}).fit(task, parity.loader([default_collate(models.rows(2))]))
 
 
 @pytest.mark.parametrize(("step", "said"), [(parity.model_loss, "by token"), (own_normalisation, "by batch")])
@@ -87,6 +90,7 @@ def test_rank_zero_says_which_weighting_is_in_force(step, said):
     first, second = ranks.launch(2, announce, step)
     assert (first.exitcode, second.exitcode) == (0, 0), first.output
     assert f"loss weighting: {said}" in first.output
+    assert ("whole batch, but for the routers' balance loss" in first.output) == (said == "by token")
     assert "2 ranks = data 2 x context 1 x tensor 1" in first.output
     assert "2 x LlamaDecoderLayer sharded" in first.output
     assert "fsdp2_safe" not in second.output
