@@ -233,14 +233,15 @@ def main():
     parser.add_argument("--part", nargs="+", choices=["divergences", "healthy"], default=["divergences", "healthy"])
     parser.add_argument("--only", nargs="+", help="the names of the runs")
     parser.add_argument("--every-n-steps", type=int, default=100, help="for the healthy runs")
+    parser.add_argument("--seed", type=int, default=0, help="for the data's order and the tiny model's weights")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     logging.disable(logging.INFO)
     if "divergences" in arguments.part:
-        torch.manual_seed(0)
+        torch.manual_seed(arguments.seed)
         divergences(arguments.only)
     if "healthy" in arguments.part:
-        torch.manual_seed(0)
+        torch.manual_seed(arguments.seed)
         healthy(arguments.only, arguments.every_n_steps)
 
 

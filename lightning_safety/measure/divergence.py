@@ -146,6 +146,12 @@ class Case:
     due: int = 0
     damage: float | None = None  # at the last comparison
     has_other_data: bool = False
+    has_diverged: bool = False  # at any comparison
+    was_half_healed: bool = False  # at the last one
+
+    def is_half_healed(self, verdict: Verdict, damage: float, margin: float) -> bool:
+        """Weights that have diverged are not well again as soon as they are just within the margin."""
+        return self.has_diverged and not self.has_other_data and verdict is Verdict.WORSE and damage > MARKED * margin
 
     def hear(self, step: int, verdict: Verdict, damage: float, margin: float) -> Verdict | None:
         """``DIVERGED`` if it is time to go back, ``HEALTHY`` if the loss is to be accepted, and None until then."""
@@ -153,6 +159,11 @@ class Case:
         if verdict is Verdict.UNLEARNT and self.has_other_data:  # learning other data to the end can look the same
             verdict = Verdict.OTHER_DATA
         before, self.damage, self.due = self.damage, None, step + LATER
+        self.has_diverged |= verdict is Verdict.DIVERGED
+        was_half_healed, self.was_half_healed = self.was_half_healed, self.is_half_healed(verdict, damage, margin)
+        if self.was_half_healed:
+            self.damage = damage
+            return Verdict.DIVERGED if was_half_healed else None
         if verdict in (Verdict.DIVERGED, Verdict.UNLEARNT):
             is_grave = damage > GRAVE * margin and not self.has_other_data
             if damage == math.inf or (before is not None and (is_grave or damage > before / 2)):  # or it is healing

@@ -112,6 +112,26 @@ def test_what_was_learnt_since_the_only_snapshot_and_is_lost_for_good_counts_as_
     assert [to for _, to in healed_and_plain("one_device", Learner, Plant(kill, (45,)), batches(90), every=100)] == [0]
 
 
+@pytest.mark.parametrize(
+    ("left", "steps", "expected"),
+    [(0.75, 70, [(61, 30)]), (0.75, 50, [(49, 30)]), (0.25, 70, [])],
+    ids=["stays", "at_the_end", "heals"],
+)
+def test_a_divergence_that_heals_only_by_half_is_undone(left, steps, expected):
+    class Level(Learner):
+        """Its loss is 1 plus a weight that it does not learn, so the margin is 0.2."""
+
+        def loss(self, batch):
+            return 1 + self.head.bias[0]
+
+    def set_to(damage):
+        return lambda trainer: trainer.lightning_module.head.bias.fill_(damage)
+
+    plants = [Plant(set_to(0), (0,)), Plant(set_to(0.5), (32,)), Plant(set_to(0.2 * left), (39,))]
+    fit(Level(batches(steps), schedule=lambda _: 0), [*plants, rollback := Rollback(every_n_steps=10)])
+    assert history(rollback) == expected
+
+
 def test_a_slow_divergence_goes_back_to_before_it_did_harm():
     def drift(trainer):
         trainer.optimizers[0].param_groups[0] |= {"maximize": trainer.global_step < 190, "lr": 3e-4}

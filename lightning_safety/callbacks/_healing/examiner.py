@@ -116,14 +116,15 @@ class Examiner:
         return finding if verdict is Verdict.DIVERGED else None
 
     def health(self) -> tuple[Health, Finding | None]:
-        """Of finite weights that are about to be saved, or to be the run's result."""
+        """Of finite weights that are about to be saved, or to be the run's result. That must be free of any finding."""
         loss = self.history.latest_loss()
         if self.onset or (loss is not None and self.watch.stands_out(loss)):
-            verdict, _, finding = self._compare()
+            verdict, damage, finding = self._compare()
             if verdict is Verdict.DIVERGED or (verdict is Verdict.UNLEARNT and not self._has_other_data):
                 return Health.BAD, finding
             if verdict is not Verdict.HEALTHY:
-                return Health.DOUBTFUL, None
+                is_half_healed = self._case and self._case.is_half_healed(verdict, damage, self.watch.margin)
+                return Health.DOUBTFUL, finding if is_half_healed else None
         return Health.DOUBTFUL if self.watch.has_risen(SLIGHT) else Health.GOOD, None
 
     def go_back(self, snapshot: Snapshot) -> None:
