@@ -26,6 +26,7 @@ def write_record(root: Path, steps: int, spike: int) -> None:
     for step, off in enumerate(noise):
         loss = 9.75 if step == spike else 2 + 3 / (1 + 50 * step / steps) + off / 20
         figures = {"time": began + step, "seconds": 1 + off / 100, "loss": loss, "grad/norm": 1 + off / 10}
+        figures["lr"] = 3e-4 * (1 - step / steps)
         if step % LOGGED_EVERY == 0 and step - in_full >= step / 500:
             in_full = step
             figures |= {
@@ -50,7 +51,8 @@ def main() -> None:
         began = time.perf_counter()
         subprocess.run([sys.executable, "-m", "lightning_safety", "report", root], check=True)
         seconds, size = time.perf_counter() - began, (root / "report.html").stat().st_size
-    print(f"{arguments.steps:,} steps: {seconds:.1f} s, {size / 1e6:.2f} MB")
+        record = sum(file.stat().st_size for file in root.rglob(f"*{SUFFIX}"))
+    print(f"{arguments.steps:,} steps in a record of {record / 1e6:.0f} MB: {seconds:.1f} s, {size / 1e6:.2f} MB")
 
 
 if __name__ == "__main__":

@@ -101,6 +101,12 @@ def corrupt_moments(model, optimizer, steps):
         state["exp_avg"].mul_(3e3)
 
 
+def lost_shard(model, optimizer, steps):
+    """What one of two ranks would hold of a block is wiped."""
+    for weight in model.gpt_neox.layers[1].parameters() if steps == 0 else ():
+        weight[: len(weight) // 2] = 0
+
+
 def slow_drift(model, optimizer, steps):
     """Noise of 3% of each matrix's size in every step, for 40 steps."""
     for weight in (weight for weight in model.parameters() if weight.ndim == 2 and steps < 40):
@@ -108,7 +114,14 @@ def slow_drift(model, optimizer, steps):
 
 
 # Each begins at another distance from the snapshot of step 100, and the drift runs across that of step 200.
-DIVERGENCES = {learning_rate_spike: 120, corrupt_moments: 140, flipped_bit: 160, slow_drift: 180, nan_weight: 199}
+DIVERGENCES = {
+    learning_rate_spike: 120,
+    corrupt_moments: 140,
+    lost_shard: 150,
+    flipped_bit: 160,
+    slow_drift: 180,
+    nan_weight: 199,
+}
 
 
 def real_model():

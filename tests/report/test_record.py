@@ -43,6 +43,7 @@ class Timed(Regression):
 
     def validation_step(self, batch):
         time.sleep(3 * STEP)
+        self.log_dict({"accuracy": 0.5, "val/loss": 100.0 + self.global_step}, batch_size=1)
 
 
 def fit(root, kill_at=None, ckpt_path=None, extra=(), callbacks=safety_callbacks, **options):
@@ -101,6 +102,9 @@ def test_skips_rollbacks_and_validation_are_no_part_of_the_goodput(tmp_path):
     assert own.steps[~own.kept].tolist() == [2, 6, 7, 8]
     assert own.values.tolist() == pytest.approx([0, 1, math.nan, *range(3, 12)], nan_ok=True)
     assert [event.step for event in run.events if event.kind == "validation"] == [5, 11]
+    validation = run.series["validation_loss"]
+    assert (validation.steps.tolist(), validation.values.tolist()) == ([5, 11], [106, 112])
+    assert run.series["lr"].values.tolist() == [1e-3] * 12
     assert spent["validation"] >= 6 * STEP
     assert spent["steps that were lost"] >= 4 * STEP
     last_step_ended = run.series["time"].values[-1] - run.attempts[0].start.time

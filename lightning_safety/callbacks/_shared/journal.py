@@ -10,6 +10,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from lightning.pytorch import Trainer
+from torch import Tensor
 
 from lightning_safety.callbacks._shared.restarts import Beginning, GaveUp, begin, give_up
 from lightning_safety.callbacks._shared.stopping import Preempted, RunStopped
@@ -54,6 +55,7 @@ class _Writing(Journal):
         self._writer = Writer(beginning.record)
         self._pending: dict[int, dict[str, float]] = defaultdict(dict)
         self._thinned: dict[str, float] = {}
+        self._rate: dict[str, float] = {}
         self._step, self._last_in_full, self._summarized = -1, -math.inf, time.monotonic()
         self._step_began: float | None = None  # moved on by each pause, and None before the first batch
         self._paused = self._kept = self._last_seconds = 0.0
@@ -105,6 +107,7 @@ class _Writing(Journal):
             self.event("train", self._step + 1)
             self._count_again()
             self._step_began = time.perf_counter()
+        self._rate = _learning_rate(self._trainer)
         method(*args, **kwargs)
 
     def _batch_ends(self, method: Callable[[], None]) -> None:
@@ -114,7 +117,7 @@ class _Writing(Journal):
             now, self._step = time.perf_counter(), steps.logger_step(self._trainer)
             self._last_seconds, self._step_began = now - self._step_began, now
             self._kept += self._last_seconds
-            self.add(self._step, {"time": time.time(), "seconds": self._last_seconds})
+            self.add(self._step, {"time": time.time(), "seconds": self._last_seconds, **self._rate})
 
     @contextmanager
     def _outside_steps(self) -> Iterator[dict[str, Any]]:
@@ -137,6 +140,7 @@ class _Writing(Journal):
         with self._outside_steps() as own:
             results = method(*args, **kwargs)
         if own:
+            self.add(self._step, _validation_loss(results))
             self.event("validation", self._step, **own)
         return results
 
@@ -226,3 +230,17 @@ def open_journal(trainer: Trainer, health: Callable[[Trainer], list[str]]) -> No
     until_the_end.enter_context(intercepted(trainer.strategy, "teardown", close))
     if beginning.refusal:
         give_up(trainer, beginning.refusal)
+
+
+def _learning_rate(trainer: Trainer) -> dict[str, float]:
+    """That of the first group, unless it would take a wait for the device."""
+    groups = (group for optimizer in trainer.optimizers for group in optimizer.param_groups)
+    rate = next(groups, {}).get("lr")
+    return {"lr": float(rate)} if isinstance(rate, float) or (isinstance(rate, Tensor) and rate.is_cpu) else {}
+
+
+def _validation_loss(results: list[dict[str, Any]]) -> dict[str, float]:
+    """The first metric that is called a loss."""
+    losses = (value for metrics in results for name, value in metrics.items() if "loss" in name.lower())
+    loss = next((loss for loss in losses if isinstance(loss, Tensor) and loss.numel() == 1), None)
+    return {} if loss is None else {"validation_loss": loss.item()}
