@@ -198,6 +198,15 @@ def calls_that_one_rank_adds_to_a_step():
         with pytest.raises(RanksOutOfStep, match=r"rank 1 began a backward or a collective .* rank 0 returned"):
             fit(lines.module(training_step=step))
 
+    def by_hand(self, batch, index):
+        for _ in range(1 + (index == LATE and rank() == 1)):
+            self.manual_backward(self.loss(batch))
+        self.optimizers().step()
+
+    (module := lines.module(training_step=by_hand)).automatic_optimization = False
+    with pytest.raises(RanksOutOfStep, match="rank 0 at an optimizer's step and rank 1 at the middle of a step"):
+        lines.trainer().fit(module, own_rows(LATE + 3))
+
 
 def a_time_limit():
     trainer = lines.trainer(max_time=timedelta(hours=1))

@@ -92,7 +92,7 @@ class Session:
         self._is_unhooked = False  # as the last ``finish_forward`` found the parameters of all ranks
         self.is_untouched = False  # likewise; see ``Message``
         self.padding_reads = runtime.padding_reads
-        self._in_step = False
+        self._in_step = self._has_run_backward = False
         self._reached: list[nn.Module] | None = None  # by the side backward that is under way
         self._differentiated_twice: list[Any] = []
         repair_data(record for unit in self._units for record in fsdp.records(unit))
@@ -142,7 +142,7 @@ class Session:
 
         A step that ``audits`` compares all gathered weights with their shards, to find writes that leave no trace.
         """
-        self._in_step, self._audit.is_on = True, audits
+        self._in_step, self._has_run_backward, self._audit.is_on = True, False, audits
         try:
             self._lockstep.begin()
             self._gather()
@@ -196,6 +196,7 @@ class Session:
         self._check_copies()
         self._copies.forget()
         self.phase = StepPhase.SHARDED
+        self._has_run_backward = True
         self._notice_thawed_weights()
         with (
             hooks_called([] if self._is_unhooked else hooked_anywhere(self.parameters, self.mesh)),
@@ -250,6 +251,8 @@ class Session:
 
     def _gather(self) -> None:
         if self.phase not in _GATHERED:
+            if self._has_run_backward:  # another rank may have gone on to its optimizer
+                sync_check(self.mesh, Message(Phase.FORWARD))
             check_none_replaced(self._root.module, self._units)
             self.parameters = list(self.named_parameters().values())
             self._enter()
