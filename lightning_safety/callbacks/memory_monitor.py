@@ -189,7 +189,7 @@ class MemoryMonitor(Monitor):
             "host_steps_to_limit": node.steps_to_limit,
         }
         if "retries" in reports:
-            metrics |= {"host_pinned_gib": node.pinned / GIB} | self._review_gpus(reports)
+            metrics |= {"host_pinned_gib": node.pinned / GIB} | self._review_gpus(step, reports)
         highs = metrics | {"host_used_gib": node.peak / GIB}
         for key in ("host_used_gib", "gpu_peak_allocated_gib", "gpu_peak_reserved_gib"):
             if highs.get(key, UNKNOWN) > self._peaks.get(key, 0.0):
@@ -273,19 +273,20 @@ class MemoryMonitor(Monitor):
         is_proven = node.growth.steady_steps >= PROOF_STEPS or (is_fatal and to_limit <= WARNING_STEPS)
         is_notable = node.growth.rate >= NOTABLE_RATE and (to_limit < LONG_RUN_STEPS or math.isnan(node.limit))
         if is_proven and (is_fatal or is_notable):
-            self._warn("leak", f"{node.describe()} {REMEDY}")
+            self._warn_once(step, "leak", f"{node.describe()} {REMEDY}")
         if is_fatal and is_imminent and self.stop_before_limit and step.stop is None:
             message = (
                 f"Stopped after step {step.number}, before the host runs out of memory. {node.describe()} {REMEDY}"
             )
             step.stop = Stop("host_oom", node.ranks.tolist() if node.rank is None else [node.rank], message)
 
-    def _review_gpus(self, reports: Reports) -> dict[str, float]:
+    def _review_gpus(self, step: Step, reports: Reports) -> dict[str, float]:
         most = reports.highest
         self._retries = [*self._retries[-2:], most("retries")]
         # A few retries at the start are normal. Ones that keep coming stall every rank, and come before an error.
         if len(self._retries) == 3 and self._retries[0] < self._retries[1] < self._retries[2]:
-            self._warn(
+            self._warn_once(
+                step,
                 "retries",
                 f"The GPU of rank {reports.highest_rank('retries')} is nearly full: its allocator has had to "
                 f"empty its cache {most('retries'):.0f} times. Use a smaller micro-batch or activation "

@@ -111,7 +111,8 @@ class RouterMonitor(Monitor):
             self._unjudged[router] = load
         elif collapse := load.collapse():
             self._collapsed.add(router.block)
-            self._warn(
+            self._warn_once(
+                step,
                 "collapse",
                 f"The routing of {router.block} has collapsed by step {step.number}: {collapse}. Idle experts get no "
                 "gradient, so it seldom recovers. Train with the balance loss, by calling the model with "

@@ -77,7 +77,7 @@ CAUSES = {
     "preempted": (
         "the job was told to stop",
         "The scheduler or a person sent a signal. Resume from the last checkpoint. PreemptionCheckpoint saves one "
-        "when the signal comes, given time (under SLURM, --signal=TERM@120).",
+        "when the signal comes, given time (under SLURM, --signal=SIGUSR1@300).",
     ),
     "launch_config": (
         "the launch, or the set-up of a machine, does not suit the job",

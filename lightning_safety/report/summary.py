@@ -10,7 +10,7 @@ from lightning_safety.report.reading import Run, read_folder, run_folders
 from lightning_safety.report.restarts import GAVE_UP
 
 MOST_EVENTS = 10
-_TROUBLES = ("skip", "spike", "rollback")
+_TROUBLES = ("skip", "spike", "rollback", "warning")
 
 
 def background(folder: Path) -> list[str]:

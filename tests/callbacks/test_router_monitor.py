@@ -5,6 +5,7 @@ import io
 import warnings
 from collections import defaultdict
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from transformers import AutoModelForSeq2SeqLM
 from lightning_safety import FSDP2SafeStrategy, RouterMonitor
 from lightning_safety.measure.expert_load import ExpertLoad
 from lightning_safety.measure.gradients import block_of
+from lightning_safety.report.reading import read_run
 from tests.parallel.experts.cases import EP, STACKS, adapted, needs_interface
 from tests.parallel.test_compile import record_graphs
 from tests.support import models, monitored, parity, qlora, ranks
@@ -213,7 +215,9 @@ def warned_of(build):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         figures = fit("auto", build, models.rows(40), limit_val_batches=0, callbacks=[monitor])
-    return [str(each.message) for each in caught if "routing" in str(each.message)], figures, monitor._summary()
+    said = [str(each.message) for each in caught if "routing" in str(each.message)]
+    assert [event.message for event in read_run(Path.cwd()).events if event.kind == "warning"] == said
+    return said, figures, monitor._summary()
 
 
 def test_one_warning_names_the_layer_that_has_collapsed():

@@ -178,6 +178,12 @@ class Monitor(Callback):
             is_last_of_many = most > 1 and self._said[topic] == most
             rank_zero_warn(message + " From here on they are only counted." * is_last_of_many)
 
+    def _warn_once(self, step: Step, topic: str, message: str) -> None:
+        """Of a trouble that has no event of its own in the run's record."""
+        if not self._said[topic]:
+            journal(step.trainer).event("warning", step.number, message)
+        self._warn(topic, message)
+
     def _check_version(self, state: dict[str, Any]) -> None:
         if state["version"] > self._state_version:
             raise ValueError(

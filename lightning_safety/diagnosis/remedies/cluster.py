@@ -175,7 +175,7 @@ REMEDIES = {
         ),
         ("DUE TO TIME LIMIT", "job killed walltime", "TERM_RUNLIMIT"): (
             "The job reached its time limit. Ask for more (sbatch --time), or resume from the last checkpoint in a new "
-            "job. With --signal=TERM@120, PreemptionCheckpoint saves one just before the end."
+            "job. With --signal=SIGUSR1@300, PreemptionCheckpoint saves one just before the end."
         ),
         ("DUE TO PREEMPTION", "DUE TO JOB REQUEUE"): (
             "The scheduler took the nodes back. Submit with --requeue, and resume with ckpt_path='last'. "
