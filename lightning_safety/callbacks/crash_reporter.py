@@ -5,9 +5,9 @@ import time
 from lightning.pytorch import LightningModule, Trainer
 from typing_extensions import override
 
-from lightning_safety.callbacks._shared import last_words
-from lightning_safety.callbacks._shared.recorder import Recorder
-from lightning_safety.callbacks._shared.recording import RecordingCallback, recorder_of
+from lightning_safety.callbacks._shared.records import last_words
+from lightning_safety.callbacks._shared.records.recorder import Recorder
+from lightning_safety.callbacks._shared.records.recording import RecordingCallback, recorder_of
 from lightning_safety.callbacks._shared.stopping import Preempted, RunStopped
 from lightning_safety.callbacks._shared.terminal import say
 from lightning_safety.diagnosis.evidence import Weight

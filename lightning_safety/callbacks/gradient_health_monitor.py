@@ -18,8 +18,8 @@ from typing_extensions import override
 from lightning_safety.callbacks._healing.blame import blame
 from lightning_safety.callbacks._healing.replay import Outcome, Replay
 from lightning_safety.callbacks._healing.trail import trail_of
-from lightning_safety.callbacks._shared.journal import journal
 from lightning_safety.callbacks._shared.monitor import UNKNOWN, Monitor, Step, require_flag, require_positive
+from lightning_safety.callbacks._shared.records.journal import journal
 from lightning_safety.callbacks._shared.reports import RankReport, Reports
 from lightning_safety.callbacks._shared.step_guard import StepGuard
 from lightning_safety.callbacks._shared.stopping import Stop, stop_together

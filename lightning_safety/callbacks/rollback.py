@@ -14,8 +14,8 @@ from lightning_safety.callbacks._healing.blame import blame
 from lightning_safety.callbacks._healing.examiner import Examiner, Finding
 from lightning_safety.callbacks._healing.saves import Health, SaveGuard
 from lightning_safety.callbacks._healing.trail import trail_of
-from lightning_safety.callbacks._shared.journal import journal
 from lightning_safety.callbacks._shared.monitor import Monitor, Step
+from lightning_safety.callbacks._shared.records.journal import journal
 from lightning_safety.callbacks._shared.reports import Reports
 from lightning_safety.callbacks._shared.stopping import Stop, stop_together
 from lightning_safety.compat.lightning.loop import steps

@@ -5,11 +5,11 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 from typing_extensions import override
 
-from lightning_safety.callbacks._shared.journal import journal
+from lightning_safety.callbacks._routers.listening import Router, find_routers
+from lightning_safety.callbacks._routers.tally import Tally
 from lightning_safety.callbacks._shared.monitor import Monitor, Reports, Step
 from lightning_safety.callbacks._shared.protocol import step_control
-from lightning_safety.callbacks._shared.routers.listening import Router, find_routers
-from lightning_safety.callbacks._shared.routers.tally import Tally
+from lightning_safety.callbacks._shared.records.journal import journal
 from lightning_safety.measure.expert_load import ExpertLoad
 
 RECORD_GROWTH = 1.25

@@ -9,8 +9,8 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_safety.callbacks._shared.journal import journal
 from lightning_safety.callbacks._shared.monitor import UNKNOWN, Monitor, Step, require_positive
+from lightning_safety.callbacks._shared.records.journal import journal
 from lightning_safety.callbacks._shared.reports import RankReport, Reports
 from lightning_safety.callbacks._shared.step_timer import StepTimer
 from lightning_safety.compat.lightning.loop.fetching import step_fetches

@@ -15,9 +15,9 @@ import psutil
 import torch.distributed as dist
 from lightning.pytorch import Trainer
 
-from lightning_safety.callbacks._shared.last_words import exit_at_once
-from lightning_safety.callbacks._shared.recorder import START_UP, Recorder
-from lightning_safety.callbacks._shared.recording import FINISHING, SAVING, RecordingCallback, recorder_of
+from lightning_safety.callbacks._shared.records.last_words import exit_at_once
+from lightning_safety.callbacks._shared.records.recorder import START_UP, Recorder
+from lightning_safety.callbacks._shared.records.recording import FINISHING, SAVING, RecordingCallback, recorder_of
 from lightning_safety.callbacks._shared.terminal import say
 from lightning_safety.callbacks.preemption_checkpoint import request_preemption
 from lightning_safety.compat.intercept import intercepted

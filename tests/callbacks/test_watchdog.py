@@ -12,8 +12,8 @@ from torch.utils.data import DataLoader
 
 from lightning_safety import FSDP2SafeStrategy, PreemptionCheckpoint
 from lightning_safety.callbacks import watchdog
-from lightning_safety.callbacks._shared import recorder
-from lightning_safety.callbacks._shared.recording import recorder_of
+from lightning_safety.callbacks._shared.records import recorder
+from lightning_safety.callbacks._shared.records.recording import recorder_of
 from lightning_safety.callbacks.watchdog import Watchdog
 from lightning_safety.checkpoint.storage import streams as storage
 from lightning_safety.diagnosis.records import Record, read_run

@@ -10,8 +10,8 @@ import torch.distributed as dist
 
 from lightning_safety import FSDP2SafeStrategy, Watchdog
 from lightning_safety.callbacks import watchdog
-from lightning_safety.callbacks._shared import recorder
-from lightning_safety.callbacks._shared.recording import recorder_of
+from lightning_safety.callbacks._shared.records import recorder
+from lightning_safety.callbacks._shared.records.recording import recorder_of
 from lightning_safety.diagnosis.records import Record
 from lightning_safety.distributed.peers import Peers
 from tests.callbacks import planted

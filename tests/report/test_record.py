@@ -13,7 +13,7 @@ from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_safety import CrashReporter, MemoryMonitor, safety_callbacks
-from lightning_safety.callbacks._shared.journal import journal
+from lightning_safety.callbacks._shared.records.journal import journal
 from lightning_safety.report.accounting import goodput, time_spent
 from lightning_safety.report.reading import read_folder, read_run, run_folders
 from lightning_safety.report.restarts import Launch, earlier_attempts

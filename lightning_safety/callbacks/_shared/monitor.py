@@ -14,8 +14,8 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from typing_extensions import override
 
 from lightning_safety.callbacks._shared import last_checkpoint
-from lightning_safety.callbacks._shared.journal import journal, open_journal
 from lightning_safety.callbacks._shared.protocol import StepControl, step_control
+from lightning_safety.callbacks._shared.records.journal import journal, open_journal
 from lightning_safety.callbacks._shared.reports import RankReport, Reports
 from lightning_safety.callbacks._shared.stopping import Stop, stop_together
 from lightning_safety.compat.lightning.loop import steps

@@ -19,9 +19,9 @@ from typing import NoReturn
 
 from lightning.pytorch import Trainer
 
-from lightning_safety.callbacks._shared.journal import beginning_of
 from lightning_safety.callbacks._shared.monitor import health_summary
-from lightning_safety.callbacks._shared.recorder import Recorder
+from lightning_safety.callbacks._shared.records.journal import beginning_of
+from lightning_safety.callbacks._shared.records.recorder import Recorder
 from lightning_safety.callbacks._shared.terminal import say
 from lightning_safety.compat.intercept import intercepted
 from lightning_safety.compat.lightning.launcher import close_progress_bars, killing_of_ranks, launched_ranks

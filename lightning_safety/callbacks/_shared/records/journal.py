@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 from lightning.pytorch import Trainer
 from torch import Tensor
 
-from lightning_safety.callbacks._shared.restarts import Beginning, GaveUp, begin, give_up
+from lightning_safety.callbacks._shared.records.restarts import Beginning, GaveUp, begin, give_up
 from lightning_safety.callbacks._shared.stopping import Preempted, RunStopped
 from lightning_safety.callbacks._shared.terminal import sparing_the_bar
 from lightning_safety.checkpoint.storage.folder import canonical

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lightning_safety.callbacks._routers.listening import Router
 from lightning_safety.callbacks._shared.protocol import StepControl
-from lightning_safety.callbacks._shared.routers.listening import Router
 from lightning_safety.compat.torch.compile import listening
 from lightning_safety.distributed.host_group import HostGroup
 from lightning_safety.measure.expert_load import ExpertLoad

@@ -14,11 +14,11 @@ from lightning.pytorch.trainer.states import TrainerFn
 from torch.multiprocessing.spawn import ProcessException, ProcessRaisedException
 from typing_extensions import override
 
-from lightning_safety.callbacks._shared.journal import beginning_of, open_journal
 from lightning_safety.callbacks._shared.monitor import health_summary
 from lightning_safety.callbacks._shared.protocol import step_control
-from lightning_safety.callbacks._shared.recorder import START_UP, Recorder
-from lightning_safety.callbacks._shared.restarts import GaveUp, local_root, shared_name
+from lightning_safety.callbacks._shared.records.journal import beginning_of, open_journal
+from lightning_safety.callbacks._shared.records.recorder import START_UP, Recorder
+from lightning_safety.callbacks._shared.records.restarts import GaveUp, local_root, shared_name
 from lightning_safety.compat.intercept import intercepted
 from lightning_safety.compat.lightning.loop.fetching import end_of_batch
 from lightning_safety.compat.lightning.namespaces import extends_both
