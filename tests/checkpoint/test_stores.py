@@ -96,12 +96,12 @@ def test_a_preempted_run_of_another_strategy_goes_on_from_a_store(store, tmp_pat
 
 def stop_with_all_monitors(root):
     s3.mount(root)
-    for start in (0, 2):
+    for start in (0, 3):  # a signal that one rank alone gets, after its forward, is shared in the next step
         module = Counter(start + 2, lambda _: training.rank() and os.kill(os.getpid(), signal.SIGTERM))
         with pytest.raises(SystemExit):
             fit(trainer(*safety_callbacks(), default_root_dir=root, max_steps=9), module)
         assert module.first_step == start
-    assert steps_in(f"{root}/checkpoints") == {"last.ckpt": 4}
+    assert steps_in(f"{root}/checkpoints") == {"last.ckpt": 6}
 
 
 @pytest.mark.slow
