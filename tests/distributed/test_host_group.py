@@ -1,4 +1,5 @@
 import gc
+import time
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -125,7 +126,12 @@ def fit_often(strategy, times, folder):
             strategy=strategy, callbacks=callbacks, max_steps=1, default_root_dir=folder, enable_checkpointing=True
         )
         trainer.fit(BoringModel())
+        dist.barrier()
         used.append(resources())
+    for _ in range(100):  # the store's server closes its end of a connection some time after the other rank has
+        if used[-1][2] > used[0][2]:
+            time.sleep(0.1)
+            used[-1] = resources()
     return used
 
 
