@@ -65,7 +65,7 @@ def tensors(*values: Any) -> list[Tensor]:
 
 def _key(value: Any) -> tuple[Any, ...] | None:
     if isinstance(value, Tensor):
-        return value.shape, value.stride(), value.storage_offset(), value.dtype
+        return value.shape, value.stride(), value.storage_offset(), value.dtype, getattr(value, "fake_device", None)
     if isinstance(value, tuple | list):
         return tuple(map(_key, value))
     if isinstance(value, torch.ScriptObject):  # a process group, which has no hash
