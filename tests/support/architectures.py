@@ -72,6 +72,8 @@ SETTINGS = {
 }
 # In these toys one plain process's own fp32 update is over 1% off its fp64 one, so they are compared in fp64.
 AMPLIFY_ROUNDING = {"dory"}
+# In these it is off by more than the tolerance after three steps, by 0.16% and 1.2%.
+AMPLIFY_IN_THREE_STEPS = {"lara_mini", "qwen3_next"}
 
 
 # For those that are dense by default.
@@ -185,11 +187,14 @@ class Module(L.LightningModule):
 
 def trial(family, layout, auto=transformers.AutoModelForCausalLM, **options):
     """Call on the layout's ranks. Returns a verdict, such as ``exact``, ``refused`` or ``wrong``, and its detail."""
-    in_double, by_experts = family in AMPLIFY_ROUNDING, layout in EXPERT_LAYOUTS
+    by_experts = layout in EXPERT_LAYOUTS
+    in_double = family in AMPLIFY_ROUNDING or (by_experts and family in AMPLIFY_IN_THREE_STEPS)
     steps, rate = (EXPERT_STEPS, EXPERT_RATE) if by_experts else (1, RATE)
     try:
         model = tiny(family, auto, **WITH_EXPERTS.get(family, {}) if by_experts else {})
         model.to(torch.float64 if in_double else torch.float32)
+        if in_double and by_experts:
+            model.set_experts_implementation("eager")  # the grouped product has no fp64
         assert not by_experts or any(map(has_experts_interface, model.modules())), "it has no experts"
         wanted = plain_update(model, steps, rate)
         assert all(change.isfinite().all() for change in wanted.values()), "its gradients are not finite"
