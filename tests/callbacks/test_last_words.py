@@ -133,6 +133,8 @@ def fit_with_a_bar(bar):
 @pytest.mark.parametrize("bar", ["tqdm", "rich"])
 def test_our_lines_do_not_tear_a_progress_bar(bar):
     pytest.importorskip(bar)
+    if bar == "rich":
+        pytest.importorskip("lightning", minversion="2.5.3", reason="its own bar fails with today's rich")
     (output,) = ranks.run(1, fit_with_a_bar, bar)
     assert "Epoch 0" in output
     for words in ("A line of the log.", "Step 3 was skipped"):

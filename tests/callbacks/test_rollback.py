@@ -7,6 +7,7 @@ import warnings
 from functools import partial
 from pathlib import Path
 
+import lightning
 import pytest
 import torch
 import torchmetrics
@@ -287,7 +288,8 @@ def resume_from_a_bad_stretch(layout, folder, **options):
     resumed = fit(
         Learner(DATA), [Plant(spoil, range(60)), *(again := callbacks())], layout, "last", max_steps=40, **options
     )
-    assert history(again[0]) == [(13, 10), (38, 38), (39, 38)]
+    first = 37 if lightning.__version__.startswith("2.4.") else 38  # which gives its loggers the last number again
+    assert history(again[0]) == [(13, 10), (first, first), (first + 1, first)]
     assert held_out_loss(monitored.weights(resumed)) < 1
 
 

@@ -14,6 +14,7 @@ from torch.utils.data import default_collate
 from transformers import AutoModelForSeq2SeqLM
 
 from lightning_safety import FSDP2SafeStrategy, RouterMonitor
+from lightning_safety.compat.transformers.masks import can_defer_masks
 from lightning_safety.measure.expert_load import ExpertLoad
 from lightning_safety.measure.gradients import block_of
 from lightning_safety.report.reading import read_run
@@ -23,7 +24,7 @@ from tests.support import models, monitored, parity, qlora, ranks
 from tests.support.layouts import CP, RECOMPUTE, SP, TP
 
 EXPERTS, STEPS, EVERY = 16, 4, 2
-UNPADDED = {"padding_free": True}
+UNPADDED = {"padding_free": True} if can_defer_masks() else {}  # from transformers 4.53 on
 
 
 def mixtral():
@@ -118,7 +119,7 @@ def test_figures_equal_a_count_by_hand_in_every_layout():
 
 
 def llama4():
-    return models.model("llama4_text", num_local_experts=EXPERTS, intermediate_size_mlp=48)
+    return models.model("llama4_text", num_local_experts=EXPERTS, intermediate_size_mlp=48, use_cache=False)
 
 
 def test_recomputation_counts_once_and_a_router_without_the_experts_interface_is_heard():

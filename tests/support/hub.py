@@ -67,12 +67,14 @@ def serving(*folders):
 
 def use(url, set_attribute=setattr):
     """As ``HF_ENDPOINT`` would, had it been set before the library was imported."""
-    from huggingface_hub import constants, file_download
+    from huggingface_hub import constants, file_download, utils
     from transformers.utils import hub
 
     template = url + "/{repo_id}/resolve/{revision}/{filename}"
     set_attribute(constants, "ENDPOINT", url)
     set_attribute(constants, "HF_HUB_OFFLINE", False)
+    if hasattr(utils, "reset_sessions"):  # before version 1, a session that was made offline stays so
+        utils.reset_sessions()
     set_attribute(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
     for module in (constants, file_download):
         if hasattr(module, "HUGGINGFACE_CO_URL_TEMPLATE"):

@@ -1,5 +1,6 @@
 """How transformers describes its models. The library is never imported here: without it, there is no such model."""
 
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -33,6 +34,12 @@ def named_models(module: nn.Module, name: str = "", with_peft: bool = False) -> 
 
 def is_cache(value: object) -> bool:
     return _is_a(value, "transformers.cache_utils", "Cache")
+
+
+def converts_cache(model: nn.Module) -> bool:
+    """Whether it makes a tuple of the cache that its blocks return, as some models of transformers 4 do."""
+    forwards = (inspect.unwrap(type(part).forward) for part in model.modules() if is_model(part))
+    return any("to_legacy_cache" in forward.__code__.co_names for forward in forwards if inspect.isfunction(forward))
 
 
 def setting(config: Any, name: str) -> Any:
