@@ -109,6 +109,7 @@ def find_stragglers(layout, cases):
     return found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["ddp", "safe_dp"])
 def test_the_slowest_rank_is_the_one_that_is_waited_for(layout):
     cases = [(1, "loader"), (1, "before forward"), (0, "before forward"), (1, "after forward"), (1, "optimizer")]

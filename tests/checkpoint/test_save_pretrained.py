@@ -173,6 +173,7 @@ def copies(root):
     dist.barrier()
 
 
+@pytest.mark.slow
 def test_a_copy_of_the_sharded_model_saves_and_merges_its_own_weights(tmp_path):
     ranks.run(2, copies, tmp_path)
 
@@ -267,6 +268,7 @@ def call_alone(root):
         module.model.save_pretrained(root / "never")
 
 
+@pytest.mark.slow
 def test_rank_0_alone_is_told_the_remedy_and_a_late_rank_is_waited_for(tmp_path):
     first, second = ranks.launch(2, call_alone, tmp_path)
     assert second.exitcode == 0, second.output

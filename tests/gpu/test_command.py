@@ -59,6 +59,7 @@ def test_the_status_is_0_only_if_all_ran_and_passed(run):
         run(python("good", ""), machine="No GPU")
 
 
+@pytest.mark.slow
 def test_a_check_that_hangs_is_ended_with_its_children():
     hung, after = runner.run_all([python("hung", HANG, 2), python("after", "")], time.monotonic() + 60, 1, {})
     assert (hung.verdict, after.verdict) == (runner.TIMED_OUT, runner.PASSED)

@@ -150,6 +150,7 @@ def teachers():
     refuses_to_average_rounded_copies()
 
 
+@pytest.mark.slow
 def test_a_teacher_follows_its_student_as_in_one_process():
     ranks.run(2, teachers)
 

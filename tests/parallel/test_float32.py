@@ -74,6 +74,7 @@ def route_in_every_case(folder):
     return trained[f"{ROUTER}.weight"].tolist()
 
 
+@pytest.mark.slow
 def test_a_router_chooses_the_plain_models_experts_and_is_saved_resumed_and_exported_in_fp32(tmp_path):
     model = models.model("glm4_moe", **EXPERTS) if "glm4_moe" in CONFIG_MAPPING else None
     if "gate.weight" not in (getattr(model, "_keep_in_fp32_modules_strict", None) or ()):

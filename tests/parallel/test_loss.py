@@ -56,6 +56,7 @@ def check_heads():
         check(CP, build)
 
 
+@pytest.mark.slow
 def test_every_kind_of_head():
     ranks.run(2, check_heads)
 

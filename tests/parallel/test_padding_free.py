@@ -209,6 +209,7 @@ def count_graphs():
     return len(graphs), broken
 
 
+@pytest.mark.slow
 def test_new_batches_of_documents_stop_compiling():
     assert ranks.run(1, count_graphs) == [(2, [])]
 

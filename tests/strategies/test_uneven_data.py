@@ -151,6 +151,7 @@ def evaluation_cases(expected):
     assert {key: float(value) for key, value in trainer.callback_metrics.items()} == pytest.approx(expected[11,][0])
 
 
+@pytest.mark.slow
 def test_evaluation_gives_the_metrics_of_one_process():
     ranks.run(2, evaluation_cases, {counts: scores_alone(*counts) for counts in [(11,), (1,), (1, 11, 4)]})
 

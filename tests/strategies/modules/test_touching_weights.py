@@ -183,6 +183,7 @@ def compare_attachments(options):
     compare(ScalesGradients, options=options, gradient_clip_val=0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, SP], ids=["dp", "sp"])
 def test_what_is_attached_to_a_parameter_or_written_to_it_counts(options):
     ranks.run(2, compare_attachments, options)
