@@ -46,11 +46,12 @@ def test_a_rank_that_never_arrives_is_named_when_the_strategy_gives_up(timeout, 
 
 def fit_late(folder, late):
     if os.environ["RANK"] == str(late):
-        time.sleep(4 * LIMIT)
-    fit(folder, Regression(2))
+        time.sleep(8 * LIMIT)
+    fit(folder, Regression(2), 3 * LIMIT)
 
 
-@pytest.mark.parametrize("late", [0, pytest.param(1, marks=pytest.mark.slow)], ids=["with the store", "another"])
+@pytest.mark.slow
+@pytest.mark.parametrize("late", [0, 1], ids=["with the store", "another"])
 def test_a_rank_with_long_work_before_fit_is_named_and_waited_for(late, tmp_path):
     outcomes = ranks.launch(2, fit_late, tmp_path, late, timeout=60)
     assert [outcome.exitcode for outcome in outcomes] == [0, 0]

@@ -128,8 +128,8 @@ def fit_often(strategy, times, folder):
         trainer.fit(BoringModel())
         dist.barrier()
         used.append(resources())
-    for _ in range(100):  # the store's server closes its end of a connection some time after the other rank has
-        if used[-1][2] > used[0][2]:
+    for _ in range(100):  # a connection to the store may still be closing, at either end
+        if any(last > first for first, last in zip(used[0], used[-1], strict=True)):
             time.sleep(0.1)
             used[-1] = resources()
     return used

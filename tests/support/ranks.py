@@ -26,6 +26,8 @@ TIMEOUT = 120 if ON_GPU else 180  # on a GPU within the limits of tests/gpu, so 
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # asking for CUDA must not initialise it before a fork
 os.environ["OMP_NUM_THREADS"] = "1"
+# torch's store looks up the name of each socket. A query that is lost would stall a rank for 5 s, past short limits.
+os.environ.setdefault("RES_OPTIONS", "timeout:1")
 SERVER = multiprocessing.get_context("forkserver")
 SERVER.set_forkserver_preload(["tests.support.preload"])
 
