@@ -33,6 +33,7 @@ def fit_with(limits, *args, **kwargs):
     fit(*args, **kwargs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("strategy", "phase", "described"),
     [
@@ -54,6 +55,7 @@ def test_a_stall_ends_every_rank_and_names_the_one_behind(strategy, phase, descr
     assert "in stall" in next(tmp_path.glob("crash_reports/*/rank1.trail")).read_text()
 
 
+@pytest.mark.slow
 def test_a_stopped_process_is_named_and_ended_by_the_others(tmp_path):
     callbacks = [Watchdog(timedelta(seconds=TIMEOUT))]
     outcomes = ranks.launch(2, fit_with, {}, tmp_path, callbacks, planted.stop, strategy="ddp", timeout=60)
@@ -61,6 +63,7 @@ def test_a_stopped_process_is_named_and_ended_by_the_others(tmp_path):
     assert verdict(tmp_path) == [("hang", [1])]
 
 
+@pytest.mark.slow
 def test_a_rank_that_holds_the_gil_still_ends(tmp_path):
     arguments = (tmp_path, [Watchdog(1.5)], planted.hold_the_gil)
     (outcome,) = ranks.launch(1, fit_with, {}, *arguments, at=0, accelerator="cpu", timeout=60)

@@ -40,6 +40,7 @@ def checkpointed_by_itself():
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "build"),
     [(SP | {"activation_checkpointing": "selective"}, models.model), (CP, checkpointed_by_itself)],

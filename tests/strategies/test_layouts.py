@@ -84,6 +84,7 @@ def check_lora(options):
     parity.assert_parity(options, build=lambda: next(builds)())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, SP], ids=["dp", "sp"])
 def test_lora_gets_its_gradients_under_reentrant_checkpointing(options):
     ranks.run(2, check_lora, options)

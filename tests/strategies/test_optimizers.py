@@ -169,6 +169,7 @@ def train_and_resume(folder, names, options, other=None, family="llama", precisi
             raise AssertionError(f"{name}: {error}") from None
 
 
+@pytest.mark.slow
 def test_optimizers_that_need_whole_tensors_are_exact_and_resume_in_another_layout(tmp_path):
     ranks.run(2, train_and_resume, tmp_path, list(OPTIMIZERS), {}, TP)
 

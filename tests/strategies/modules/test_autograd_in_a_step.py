@@ -100,6 +100,7 @@ def check(options):
             parity.trainer().fit(DiffersByRank(), batches())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, SP | RECOMPUTE, CP | {"fused_loss": True}], ids=["dp", "sp", "cp"])
 def test_autograd_in_a_step_gives_what_it_does_in_one_process(options):
     ranks.run(2, check, options | {"verify": False} if options else options)

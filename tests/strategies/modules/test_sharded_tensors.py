@@ -148,6 +148,7 @@ def use_sharded_tensors(options):
             parity.trainer(options).fit(ReadsAlone(read), batches())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, TP], ids=["dp", "tp"])
 def test_sharded_tensors_act_as_whole_ones(options):
     ranks.run(2, use_sharded_tensors, options)

@@ -127,6 +127,7 @@ def stochastic_weight_averaging():
     updates_batch_norm({})
 
 
+@pytest.mark.slow
 def test_stochastic_weight_averaging_resumes_and_updates_batch_norm_as_in_one_process():
     ranks.run(2, stochastic_weight_averaging)
 

@@ -165,6 +165,7 @@ def fails(folder):
     fit(failing([1]))
 
 
+@pytest.mark.slow
 def test_an_exception_is_saved_for_if_all_ranks_have_it_and_otherwise_hangs_nothing(tmp_path):
     first, second = ranks.launch(2, fails, tmp_path / "saves")
     assert "the user's own" in second.error, second.output
