@@ -80,7 +80,8 @@ def never_waits_for_the_choices():
     module = three_steps(TP | RECOMPUTE, partial(lopsided, gpt_oss))
     with torch.no_grad(), torch.profiler.profile() as profile:
         module.model(torch.arange(3, 12, device=module.device)[None])
-    assert "aten::nonzero" not in {event.name for event in profile.events()}
+    can_skip = "_is_expert_parallel" in vars(experts_of(gpt_oss())[0])  # which transformers 5.17 cannot
+    assert ("aten::nonzero" in {event.name for event in profile.events()}) != can_skip
 
 
 @pytest.mark.slow
