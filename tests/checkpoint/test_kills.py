@@ -25,6 +25,8 @@ OPERATIONS = {"open", "os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.syml
 STEPS = 3
 SAMPLE = {0: 2, 1: 1}  # for each victim; rank 0 does most of the work
 
+pytestmark = pytest.mark.slow
+
 
 class Small(LightningModule):
     def __init__(self):
@@ -168,7 +170,6 @@ def fit_to_be_killed(folder, save_last, background, pids):
     fit(folder, save_last, background, 2, Arm())
 
 
-@pytest.mark.slow
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize(("save_last", "background"), [(True, False), ("link", True)], ids=["copy", "link"])
 def test_ten_kills_in_saves_to_s3_each_leave_a_whole_checkpoint(store, tmp_path, save_last, background):

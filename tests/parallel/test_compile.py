@@ -14,6 +14,8 @@ from tests.support.layouts import CP, RECOMPUTE, SP, TP
 
 COMPILE = {"compile": True}
 
+pytestmark = pytest.mark.slow
+
 
 def record_graphs(backend="aot_eager"):
     """Have this rank compile with a backend that writes no code. Returns the graphs of blocks, as they are made."""
@@ -40,7 +42,6 @@ def checkpointed_by_itself():
     return model
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "build"),
     [(SP | {"activation_checkpointing": "selective"}, models.model), (CP, checkpointed_by_itself)],
@@ -54,7 +55,6 @@ def check_inductor():
     parity.assert_parity(COMPILE | RECOMPUTE | {"fused_loss": True}, rows=models.rows(4, 13, "full"))
 
 
-@pytest.mark.slow
 def test_the_real_compiler_with_the_fused_loss():
     ranks.run(1, check_inductor)
 
@@ -82,7 +82,6 @@ def graphs_by_length(lengths):
     return counts
 
 
-@pytest.mark.slow
 def test_new_lengths_stop_compiling():
     for counts in ranks.run(2, graphs_by_length, [12, 17, 20, *range(21, 34)]):
         assert counts[0] == 1
@@ -123,7 +122,6 @@ def check_graph_break():
         check(TP | RECOMPUTE, with_graph_break)
 
 
-@pytest.mark.slow
 def test_a_graph_break_is_reported_and_stays_exact():
     ranks.run(2, check_graph_break)
 

@@ -14,6 +14,8 @@ from tests.support import models, ranks, training
 
 DROPOUT = {"attention_dropout": 0.3}
 
+pytestmark = pytest.mark.slow
+
 
 def unbroken_and_resumed(folder, layout, options):
     def run(seed, steps, path=None):
@@ -184,7 +186,6 @@ def test_a_checkpoint_from_any_hook_resumes_bit_for_bit(tmp_path, accumulate):
     )
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("loader", [name for name in LOADERS if name != "shuffled"])
 def test_each_kind_of_loader_goes_on_from_its_next_batch(tmp_path, loader):
     assert (

@@ -22,6 +22,8 @@ from tests.support.layouts import RECOMPUTE, TP
 
 SHIPPED = [*callbacks.__all__, *profilers.__all__, *loggers.__all__, *(name for name in vars(Tuner) if name[0] != "_")]
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_manual_has_a_row_for_everything_that_lightning_ships():
     rows = re.findall(r"^\| (.*?) \|", (ranks.ROOT / "docs" / "lightning.md").read_text(), re.MULTILINE)
@@ -165,7 +167,6 @@ def fails(folder):
     fit(failing([1]))
 
 
-@pytest.mark.slow
 def test_an_exception_is_saved_for_if_all_ranks_have_it_and_otherwise_hangs_nothing(tmp_path):
     first, second = ranks.launch(2, fails, tmp_path / "saves")
     assert "the user's own" in second.error, second.output
@@ -256,7 +257,6 @@ def the_rest(options):
         summary_counts_whole_weights(options)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, TP], ids=["dp", "tp"])
 def test_the_other_callbacks_do_what_they_do_in_one_process(options):
     ranks.run(2, the_rest, options)
@@ -283,6 +283,5 @@ def profiles_and_logs():
         runs.trainer({}, logger=loggers.TensorBoardLogger(folder, log_graph=True)).fit(WithExample(), runs.batches({}))
 
 
-@pytest.mark.slow
 def test_profilers_and_local_loggers_write_their_files_and_change_nothing():
     ranks.run(2, profiles_and_logs)
