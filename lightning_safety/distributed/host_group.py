@@ -69,6 +69,9 @@ class HostGroup:
         """For each flag, whether any rank has set it."""
         return self.reduce(np.array(flags, dtype=bool)).tolist()
 
+    def barrier(self) -> None:
+        self.any([True])
+
     def table(self, values: Sequence[float]) -> np.ndarray:
         """Every rank's values, in a row for each rank. All ranks pass equally many; integers are exact up to 2**53.
 

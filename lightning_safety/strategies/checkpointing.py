@@ -103,6 +103,7 @@ class Checkpoints:
         assert self.saver is not None
         self._is_training = False
         self.saver.finish()
+        self._hosts.barrier()  # else a rank could go on to pick a checkpoint that rank 0 is still removing
 
     def end_run(self) -> None:
         """However the run ends, a save that is under way gets to finish."""

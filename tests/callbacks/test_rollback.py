@@ -336,14 +336,18 @@ def test_a_preemption_in_a_bad_stretch_saves_good_weights():
 def last_good_checkpoint_outlives_the_doubt(layout, folder, **options):
     def drift(trainer):
         trainer.optimizers[0].param_groups[0] |= {"maximize": True, "lr": 1e-3}
-        steps.append(sorted(int(path.stem[5:]) for path in folder.glob("step=*.ckpt")))
         trainer.should_stop = bool(history(rollback))
+        if trainer.global_step % 4 == 3 and not trainer.should_stop:  # the next save would wait for the last one too
+            if isinstance(trainer.strategy, FSDP2SafeStrategy):
+                trainer.strategy._checkpoints.saver.wait()
+            trainer.strategy.barrier()
+            steps[:] = sorted(int(path.stem[5:]) for path in folder.glob("step=*.ckpt"))
 
     saver = ModelCheckpoint(folder, "{step}", every_n_train_steps=4, save_last=True)
     steps, rollback = [], Rollback(every_n_steps=10)
     fit(Learner(batches(200, rows=256)), [Plant(drift, range(60, 200)), rollback, saver], layout, **options)
-    assert len(steps[-2]) == 2
-    assert steps[-2][0] <= 64 < steps[-2][1]
+    assert len(steps) == 2
+    assert steps[0] <= 64 < steps[1]
     assert len(list(folder.glob("step=*.ckpt"))) == 1
     resumed = fit(Learner(DATA), [ModelCheckpoint(folder, save_top_k=0)], layout, "last", max_epochs=0, **options)
     assert resumed.global_step > history(rollback)[0][0]

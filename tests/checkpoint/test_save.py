@@ -13,7 +13,7 @@ from lightning import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_safety.checkpoint import save
-from lightning_safety.checkpoint.storage import drafts, shards
+from lightning_safety.checkpoint.storage import drafts, folder, shards
 from lightning_safety.checkpoint.storage.manifest import Manifest, fingerprint
 from lightning_safety.compat.torch.sharding.dtensor import local
 from tests.support import ranks, training
@@ -105,6 +105,23 @@ def train_on_while_saving(root):
 def test_a_background_save_holds_the_step_at_which_it_began_and_reuses_its_buffer(tmp_path):
     ranks.run(2, train_on_while_saving, tmp_path)
     assert len(list(tmp_path.glob("last.ckpt/*/*.distcp"))) > 4
+
+
+def list_after_slow_removals(root):
+    remove = folder.remove
+
+    def slowly(path):
+        time.sleep(0.5)
+        remove(path)
+
+    folder.remove = slowly
+    checkpointer = ModelCheckpoint(root, "{step}", every_n_train_steps=1)
+    training.trainer(checkpointer, layout=BACKGROUND, max_steps=2).fit(training.Module(), training.loader())
+    return [path.name for path in root.iterdir()]
+
+
+def test_when_fit_returns_on_any_rank_the_old_checkpoints_are_gone(tmp_path):
+    assert ranks.run(2, list_after_slow_removals, tmp_path) == [["step=2.ckpt"]] * 2
 
 
 def change_between_two_saves(root):
