@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from lightning_safety.compat.torch.sharding.dtensor import local
-from lightning_safety.compat.transformers.models import IGNORE_INDEX, converts_cache, setting
+from lightning_safety.compat.transformers.models import IGNORE_INDEX, setting
 from lightning_safety.distributed.collectives import local_chunk
 from lightning_safety.distributed.mesh import Mesh
 from lightning_safety.parallel.transforms.sequence import SequenceSplit
@@ -46,8 +46,6 @@ def batches(model: Any, chunks: int, device: torch.device, real_only: bool = Fal
     for batch, counted in made:
         is_padded = padding is not None and "attention_mask" in batch
         batch["input_ids"] = tokens.masked_fill(~real, padding) if is_padded else tokens
-        if "use_cache" in accepted and converts_cache(model):  # split or recomputed blocks return none
-            batch["use_cache"] = False
         if "labels" in accepted and model.can_generate():
             batch["labels"] = tokens.masked_fill(~counted, IGNORE_INDEX)
     return [made[0][0], made[-1][0]]

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 IGNORE_INDEX = -100  # the label of a token that no loss counts
 
@@ -38,8 +38,20 @@ def is_cache(value: object) -> bool:
 
 def converts_cache(model: nn.Module) -> bool:
     """Whether it makes a tuple of the cache that its blocks return, as some models of transformers 4 do."""
-    forwards = (inspect.unwrap(type(part).forward) for part in model.modules() if is_model(part))
-    return any("to_legacy_cache" in forward.__code__.co_names for forward in forwards if inspect.isfunction(forward))
+    forward = inspect.unwrap(type(model).forward)
+    return inspect.isfunction(forward) and "to_legacy_cache" in forward.__code__.co_names
+
+
+def hollowed(cache: Any) -> Any:
+    """The cache, which now keeps nothing and never becomes a tuple. None, if blocks reach into caches of its kind."""
+    if not _is_a(cache, "transformers.cache_utils", "DynamicCache"):
+        return None
+    cache.update, cache.to_legacy_cache = _hand_back, lambda: cache
+    return cache
+
+
+def _hand_back(keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+    return keys, values
 
 
 def setting(config: Any, name: str) -> Any:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from lightning_safety.compat.transformers.models import find_models, is_cache
+from lightning_safety.compat.transformers.models import converts_cache, find_models, hollowed, is_cache
 from lightning_safety.parallel.plan.masks import text_stacks
 from lightning_safety.parallel.plan.structure import Stack
 from lightning_safety.parallel.runtime.documents.packing import Packing
@@ -54,6 +54,8 @@ def _watch_head(model: nn.Module, packing: Packing) -> None:
 def _watch_base(base: nn.Module, states: Sequence[ForwardState], packing: Packing | None) -> None:
     """Set ``keeps_cache`` while the caller has brought a cache, or asks for one outside training."""
     signature = Signature(base)
+    for state in states:
+        state.returns_cache = converts_cache(base)
 
     @around(base)
     def forward(inner: Forward, *args: Any, **kwargs: Any) -> Any:
@@ -73,8 +75,8 @@ def _watch_base(base: nn.Module, states: Sequence[ForwardState], packing: Packin
             return inner(*args, **kwargs)
 
 
-def without_cache(_name: str, argument: Any) -> Any:
+def without_cache(state: ForwardState, _name: str, argument: Any) -> Any:
     if not is_cache(argument):
         return argument
     setattr(argument, _WITHHELD, True)
-    return None
+    return hollowed(argument) if state.returns_cache else None

@@ -31,6 +31,7 @@ class ForwardState:
     padding: Padding | None = None  # once this forward is known to drop it
     fuses_loss: bool = False
     keeps_cache: bool = False  # the caller wants the key/value cache filled, as generation does
+    returns_cache: bool = False  # the model takes its cache back from the blocks, and fails without one
     whole_graphs: bool = False  # each block is compiled as one graph, which does its own recomputation
     defers: bool = False  # nobody looks at the two ends of the split sequence, so they need not be whole
     cuts: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)  # this forward's positions, and their chunks

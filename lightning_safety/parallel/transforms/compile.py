@@ -6,6 +6,7 @@ of a stack share it. The first new length makes it general, after which no lengt
 
 import warnings
 from collections.abc import Callable
+from functools import partial
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
@@ -62,7 +63,7 @@ class Compiler:
         def forward(inner: Forward, *args: Any, **kwargs: Any) -> Any:
             if state.keeps_cache:  # generation: a graph for each layer of the cache would not pay
                 return inner(*args, **kwargs)
-            args, kwargs = signature.map(without_cache, args, kwargs)
+            args, kwargs = signature.map(partial(without_cache, state), args, kwargs)
             recomputed = state.whole_graphs and is_recomputed(block, stack, state, options)
             if isinstance(inner, MethodType):  # the compiler may tell bound methods apart, and so the blocks
                 args = (inner.__self__, *args)

@@ -4,6 +4,7 @@ A model's own setting is honoured, but carried out here: always without re-entry
 gradients, and with the split of the sequence as it was in forward, however many other forwards have run since.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -52,7 +53,7 @@ def recompute(block: nn.Module, stack: Stack, state: ForwardState, options: Opti
     def checkpointed(inner: Forward, args: Any, kwargs: Any) -> Any:
         if state.whole_graphs:
             return inner(*args, **kwargs)
-        args, kwargs = signature.map(without_cache, args, kwargs)
+        args, kwargs = signature.map(partial(without_cache, state), args, kwargs)
         # Even if the hidden states came by keyword, checkpoint() has to save them, and their device's random state.
         keyword = next((name for name in signature.names[:1] if name in kwargs and not args), None)
         inputs, length, tiles = args if keyword is None else (kwargs.pop(keyword),), state.length, state.tiles

@@ -100,7 +100,7 @@ def split_sequence(
         kind = plan.per_token(name)
         if kind is PerToken.HIDDEN and isinstance(value, Tensor) and value.ndim == 3 and value.shape[1] == length:
             return split.local_chunk(value)
-        return cut_positions(value, length) if kind is PerToken.POSITIONS else without_cache(name, value)
+        return cut_positions(value, length) if kind is PerToken.POSITIONS else without_cache(state, name, value)
 
     def forward(inner: Forward, *args: Any, **kwargs: Any) -> Any:
         hidden = signature.first(args, kwargs)

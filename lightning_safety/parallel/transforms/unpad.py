@@ -28,7 +28,7 @@ def drop_padding(plan: BlockPlan, state: ForwardState, reads: PaddingReads, is_f
             return inner(*args, **kwargs)
         if is_first:
             args, kwargs = signature.with_first(padding.drop(signature.first(args, kwargs)), args, kwargs)
-        args, kwargs = signature.map(partial(_real_tokens, padding), args, kwargs)
+        args, kwargs = signature.map(partial(_real_tokens, state, padding), args, kwargs)
         output = inner(*args, **kwargs)
         return with_main_output(output, padding.restore(main_output(output), reads)) if is_last else output
 
@@ -99,14 +99,14 @@ def restore_model_outputs(stack: Stack, state: ForwardState, reads: PaddingReads
             for_head, state.fuses_loss = None, False
 
 
-def _real_tokens(padding: Padding, name: str, value: Any) -> Any:
+def _real_tokens(state: ForwardState, padding: Padding, name: str, value: Any) -> Any:
     """Of a block's other inputs: position ids, rotary tables, and inputs that are shaped like the hidden states."""
     if not (traits.POSITIONS.match(name) or name.endswith(traits.PER_TOKEN_INPUTS)):
-        return without_cache(name, value)
+        return without_cache(state, name, value)
     if isinstance(value, tuple | list):
-        return type(value)(_real_tokens(padding, name, item) for item in value)
+        return type(value)(_real_tokens(state, padding, name, item) for item in value)
     if isinstance(value, Mapping):
-        return {key: _real_tokens(padding, name, item) for key, item in value.items()}
+        return {key: _real_tokens(state, padding, name, item) for key, item in value.items()}
     if not isinstance(value, Tensor):
         return value
     dim = value.ndim - (2 if value.is_floating_point() or value.is_complex() else 1)
