@@ -16,6 +16,7 @@ import numpy as np
 
 from lightning_safety.report.writing import FOLDER, SUFFIX, VERSION
 
+TROUBLES = {"skip": "skipped step", "spike": "spike", "rollback": "rollback", "warning": "warning"}
 _BLOCK = 2**18
 _EVENT = re.compile(rb'\{"event":.*')
 

@@ -6,11 +6,10 @@ from pathlib import Path
 
 from lightning_safety.diagnosis import records
 from lightning_safety.diagnosis.rendering import printable
-from lightning_safety.report.reading import Run, read_folder, run_folders
+from lightning_safety.report.reading import TROUBLES, Run, read_folder, run_folders
 from lightning_safety.report.restarts import GAVE_UP
 
 MOST_EVENTS = 10
-_TROUBLES = ("skip", "spike", "rollback", "warning")
 
 
 def background(folder: Path) -> list[str]:
@@ -54,7 +53,7 @@ def troubles(run: Run) -> list[str]:
     """The last skips, spikes, rollbacks and restarts, the earliest first."""
     lines: list[str] = []
     for number, attempt in enumerate(run.attempts, 1):
-        lines += [f"step {each.step}, {each.kind}: {each.message}" for each in attempt.events if each.kind in _TROUBLES]
+        lines += [f"step {each.step}, {each.kind}: {each.message}" for each in attempt.events if each.kind in TROUBLES]
         if attempt is not run.attempts[-1] and (end := attempt.last("end")) and attempt.outcome != "finished":
             first_line = end.message.partition("\n")[0]
             lines.append(f"after step {end.step}, attempt {number} ended ({attempt.outcome}): {first_line}")

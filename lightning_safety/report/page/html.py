@@ -11,7 +11,7 @@ from lightning_safety.diagnosis.rendering import printable
 from lightning_safety.report import summary
 from lightning_safety.report.accounting import goodput, time_spent
 from lightning_safety.report.page import verdict
-from lightning_safety.report.reading import Run, read_run
+from lightning_safety.report.reading import TROUBLES, Run, read_run
 from lightning_safety.report.restarts import GAVE_UP
 
 WIDTHS = (10.0, 4.0)  # inches: a chart for wide windows, and one for narrow ones
@@ -70,9 +70,7 @@ def _history(run: Run) -> list[_Row]:
             checkpoint = attempt.start.fields.get("checkpoint")
             begins = f"Attempt {number} began at {_clock(attempt.start.time)}, from {checkpoint or 'no checkpoint'}."
             rows.append(_Row((attempt.last("train") or attempt.start).step, "restart", begins))
-        rows += [
-            _Row(event.step, event.kind, event.message) for event in attempt.events if event.kind in verdict.TROUBLES
-        ]
+        rows += [_Row(event.step, event.kind, event.message) for event in attempt.events if event.kind in TROUBLES]
         if number < len(run.attempts) and attempt.outcome != "finished":
             ending = end.message if (end := attempt.last("end")) else "It ended without a word."
             rows.append(_Row(attempt.last_heard[0] + 1, attempt.outcome or "killed", ending))

@@ -12,9 +12,8 @@ from lightning_safety.diagnosis.advice import CAUSES
 from lightning_safety.diagnosis.evidence import Finding
 from lightning_safety.diagnosis.postmortem import findings_in
 from lightning_safety.diagnosis.ranks import name_ranks
-from lightning_safety.report.reading import Attempt, Run
+from lightning_safety.report.reading import TROUBLES, Attempt, Run
 
-TROUBLES = {"skip": "skipped step", "spike": "spike", "rollback": "rollback", "warning": "warning"}
 _QUIET_SECONDS = 60.0  # for which a live run may write nothing, if its steps are short
 _NOTICEABLE_LAG = 0.05  # of a step
 _OFTEN = 0.1  # of the measurements. Any rank is late now and then.

@@ -18,7 +18,7 @@ import psutil
 import torch
 
 from lightning_safety import checkpoint
-from lightning_safety.callbacks._shared.neighbours import Neighbours
+from lightning_safety.callbacks._shared.records.neighbours import Neighbours
 from lightning_safety.callbacks._shared.stopping import Preempted, RunStopped
 from lightning_safety.compat.torch.flight_recorder import dumping_into, nccl_status
 from lightning_safety.diagnosis import records
