@@ -119,7 +119,11 @@ def test_figures_equal_a_count_by_hand_in_every_layout():
 
 
 def llama4():
-    return models.model("llama4_text", num_local_experts=EXPERTS, intermediate_size_mlp=48, use_cache=False)
+    model = models.model("llama4_text", num_local_experts=EXPERTS, intermediate_size_mlp=48, use_cache=False)
+    generator = torch.Generator().manual_seed(0)
+    for stacked in (weight for weight in model.parameters() if weight.ndim == 3):  # 4.51 leaves them uninitialised
+        torch.nn.init.normal_(stacked, std=0.1, generator=generator)
+    return model
 
 
 def test_recomputation_counts_once_and_a_router_without_the_experts_interface_is_heard():

@@ -72,9 +72,10 @@ def test_offloaded_block_inputs_count_on_the_host_and_not_on_the_gpu():
     def predict(layers, checkpointing):
         return predicted(models.config(num_hidden_layers=layers), 2, 1024, activation_checkpointing=checkpointing)
 
-    kept, shallow, deep = predict(16, True), predict(4, "offload"), predict(16, "offload")
+    # With few layers the gradients are small, and the peak may come at another moment of backward.
+    kept, deep, deeper = predict(16, True), predict(16, "offload"), predict(64, "offload")
     assert deep.host - kept.host == 16 * 2 * 1024 * 32 * 4
-    assert deep.breakdown["activations"] == pytest.approx(shallow.breakdown["activations"], rel=0.01)
+    assert deeper.breakdown["activations"] == pytest.approx(deep.breakdown["activations"], rel=0.01)
 
 
 def test_a_rank_needs_memory_for_its_own_tokens_alone():
