@@ -17,7 +17,7 @@ from lightning_safety.compat.torch.sharding import fsdp
 from lightning_safety.compat.torch.sharding.dtensor import repair_data
 from lightning_safety.compat.torch.whole_tensors.methods import act_as_whole
 from lightning_safety.compat.transformers.models import find_models
-from lightning_safety.distributed.collectives import all_gather, with_true_gradient
+from lightning_safety.distributed.collectives import with_true_gradient
 from lightning_safety.distributed.mesh import Mesh
 from lightning_safety.distributed.seeds import draw_seed, seeded
 from lightning_safety.distributed.steady_state import Routine
@@ -35,6 +35,7 @@ from lightning_safety.parallel.options import Options
 from lightning_safety.parallel.plan.module import Plan
 from lightning_safety.parallel.plan.structure import has_forward
 from lightning_safety.parallel.runtime.documents.layout import PaddingReads
+from lightning_safety.parallel.runtime.generation import require_same_arguments
 from lightning_safety.parallel.runtime.gradients import Usage, hooked_anywhere, hooks_called, is_hooked
 from lightning_safety.parallel.runtime.lockstep import WAITING, Lockstep, Tie
 from lightning_safety.parallel.runtime.module_hooks import SplitViews
@@ -334,29 +335,11 @@ class Session:
 
     def _generate(self, inner: Forward, *args: Any, **kwargs: Any) -> Any:
         if self._in_step:  # elsewhere the sync check compares the arguments
-            self._require_same_arguments(dict(enumerate(args)) | kwargs)
+            mesh = self.mesh  # lockstep can stand in for a context-parallel rank
+            groups = [mesh.tensor] if self._lockstep.is_needed else [mesh.tensor, mesh.context]
+            require_same_arguments(dict(enumerate(args)) | kwargs, groups, mesh.device)
         # Lockstep serves ranks that finish early; transformers' own way needs every rank to generate equally often.
         return self._call(inner, *args, **(kwargs | {"synced_gpus": False}))
-
-    def _require_same_arguments(self, arguments: dict[Any, Any]) -> None:
-        """Among the ranks that cannot go on without each other. Lockstep can stand in for a context-parallel one."""
-        groups = [self.mesh.tensor] if self._lockstep.is_needed else [self.mesh.tensor, self.mesh.context]
-        if all(group.size == 1 for group in groups):
-            return
-        # Embeddings and caches are computed, and so may differ in their rounding or in their heads.
-        whole_numbers = {
-            name: value
-            for name, value in arguments.items()
-            if isinstance(value, int) or (isinstance(value, Tensor) and not value.is_floating_point())
-        }
-        checksums = torch.tensor([checksum(whole_numbers)], device=self.mesh.device)
-        for group in groups:
-            checksums = all_gather(checksums, 0, group)
-        if len(set(checksums.tolist())) > 1:
-            raise RanksOutOfStep(
-                "The ranks are out of step: tensor- or context-parallel ranks gave generate() different arguments, but "
-                "they compute each token together. Give them the same prompt and the same max_new_tokens."
-            )
 
 
 def _before_gather(mesh: Mesh, wait_for_blocks: WeakMethod) -> None:
