@@ -105,12 +105,15 @@ def resources():
 def open_and_close():
     dist.init_process_group("gloo")
     before = resources()
+    dist.barrier()  # or the other's new group might connect to this rank before it has counted
     hosts = [HostGroup(), HostGroup(lane="monitors"), HostGroup(lane="checkpoint"), HostGroup(lane="background")]
     assert resources()[0] == before[0] + 1
     dist.barrier()
     channel._close()
     assert not hosts[0].channel.is_open
-    return before, resources()
+    after = resources()
+    dist.barrier()  # a rank that ends closes sockets of the other's too
+    return before, after
 
 
 def test_all_lanes_share_one_group_whose_threads_and_sockets_are_given_back():
