@@ -277,10 +277,12 @@ def test_rank_0_alone_is_told_the_remedy_and_a_late_rank_is_waited_for(tmp_path)
 
 
 def stay_away(root, caller):
-    rendezvous.PATIENCE_SECONDS = 2
     fitted(module := Module())
     if training.rank() == 0:
-        with pytest.raises(RanksOutOfStep, match=REMEDY.format("rank 1 did not come within 2 s")):
+        with (
+            mock.patch.object(rendezvous, "PATIENCE_SECONDS", 2),
+            pytest.raises(RanksOutOfStep, match=REMEDY.format("rank 1 did not come within 2 s")),
+        ):
             module.model.save_pretrained(root / "never")
         (root / "done").touch()
     while not (root / "done").exists():
