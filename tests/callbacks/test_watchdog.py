@@ -3,6 +3,7 @@ import sys
 import threading
 import time
 from datetime import timedelta
+from functools import partial
 
 import pytest
 import torch
@@ -20,7 +21,7 @@ from lightning_safety.diagnosis.records import Record, read_run
 from tests.callbacks import planted
 from tests.callbacks.planted import evidence, fit, verdict
 from tests.diagnosis import logs
-from tests.support import ranks
+from tests.support import ranks, waiting
 from tests.support.monitored import Regression
 
 TIMEOUT = 15 if ranks.ON_GPU else 3  # NCCL connects during the first step
@@ -72,9 +73,14 @@ def test_a_rank_that_holds_the_gil_still_ends(tmp_path):
     assert "in hold_the_gil" in evidence(tmp_path)
 
 
+def pause_until_reported(folder):
+    waiting.until(lambda: any(record.stall for run in folder.glob("crash_reports/*") for record in read_run(run)))
+
+
 def test_without_a_timeout_a_stall_is_reported_and_the_run_goes_on(tmp_path):
     limits = {"SHORTEST_STALL": 1, "SLOWNESS": 2}
-    outcomes = ranks.launch(2, fit_with, limits, tmp_path, [Watchdog()], planted.pause, strategy="ddp")
+    pause = partial(pause_until_reported, tmp_path)
+    outcomes = ranks.launch(2, fit_with, limits, tmp_path, [Watchdog()], pause, strategy="ddp")
     assert [outcome.exitcode for outcome in outcomes] == [0, 0]
     assert "behind: rank 1" in outcomes[0].output + outcomes[1].output
     assert verdict(tmp_path) == []

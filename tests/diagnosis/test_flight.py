@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import time
 
 import pytest
 import torch
@@ -11,7 +10,11 @@ import torch.distributed as dist
 from lightning_safety.compat.torch import flight_recorder
 from lightning_safety.diagnosis.sources import diagnose
 from tests.diagnosis.logs import timeout
-from tests.support import ranks
+from tests.support import ranks, waiting
+
+
+def is_all_retired():
+    return all(entry["retired"] for entry in pickle.loads(torch._C._distributed_c10d._dump_fr_trace())["entries"])
 
 
 def call_and_dump(folder):
@@ -20,7 +23,6 @@ def call_and_dump(folder):
     rank, store = dist.get_rank(), dist.FileStore(str(folder / "store"))
 
     def dump(case):
-        time.sleep(0.1)  # a collective is retired a moment after its caller has heard of its end
         (folder / case).mkdir(exist_ok=True)
         flight_recorder.dump(folder / case, rank)
         store.set(f"{case}{rank}", "")
@@ -28,6 +30,7 @@ def call_and_dump(folder):
 
     other = dist.new_group()
     dist.all_reduce(torch.ones(2))
+    waiting.until(is_all_retired)  # gloo's thread does that after the caller has heard of the end
     dump("healthy")
     if rank != 1:
         dist.all_reduce(torch.ones(3), async_op=True)

@@ -16,7 +16,7 @@ from lightning_safety import GradientHealthMonitor
 from lightning_safety.distributed import steady_state
 from lightning_safety.distributed.sync_check import RanksOutOfStep
 from tests.strategies.test_steady_state import LATE, fit, run_all
-from tests.support import lines, models, parity, ranks
+from tests.support import lines, models, parity, ranks, waiting
 from tests.support.lines import own_rows, rank
 
 
@@ -181,9 +181,13 @@ def a_slow_rank_that_is_ahead_in_a_group_of_its_own():
 def a_rank_that_never_comes():
     def read(self):
         if self.global_step == LATE:
-            time.sleep(5) if rank() else self.model.weight.norm().item()
+            waiting.for_all_ranks("end") if rank() else self.model.weight.norm().item()
 
-    fit(lines.module(on_after_backward=read), options={"timeout": 3})
+    waiting.for_all_ranks("start")  # the timeout holds for connecting too
+    try:
+        fit(lines.module(on_after_backward=read), options={"timeout": 3})
+    finally:
+        waiting.for_all_ranks("end")
 
 
 def calls_that_one_rank_adds_to_a_step():

@@ -1,13 +1,12 @@
 """Ranks that would hang or drift are stopped, by name."""
 
 import os
-import time
 
 import pytest
 import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
-from tests.support import models, parity, ranks
+from tests.support import models, parity, ranks, waiting
 from tests.support.layouts import CP, TP
 
 
@@ -72,11 +71,16 @@ def test_a_call_of_the_model_on_one_rank_only_is_named():
 
 def stall(options):
     def step(model, batch):
-        time.sleep(12 * int(os.environ["RANK"]))
+        if os.environ["RANK"] == "1":
+            waiting.for_all_ranks("end")
         return parity.model_loss(model, batch)
 
     trainer = parity.trainer(options | {"timeout": 6})
-    trainer.fit(parity.Task(models.model(), step), parity.loader([default_collate(models.rows())]))
+    waiting.for_all_ranks("start")  # the timeout holds for connecting too
+    try:
+        trainer.fit(parity.Task(models.model(), step), parity.loader([default_collate(models.rows())]))
+    finally:
+        waiting.for_all_ranks("end")
 
 
 @pytest.mark.skipif(ranks.ON_GPU, reason="NCCL's watchdog ends the process instead of raising")
