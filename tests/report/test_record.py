@@ -54,8 +54,22 @@ def fit(root, kill_at=None, ckpt_path=None, extra=(), callbacks=safety_callbacks
     return trainer
 
 
+class Asked(Callback):
+    """When each step's goodput was taken. A busy machine may put that well after the step's end."""
+
+    def on_train_start(self, trainer, _):
+        self.times, take = {}, journal(trainer).goodput
+
+        def noting():
+            self.times.setdefault(trainer.global_step, time.time())
+            return take()
+
+        journal(trainer).goodput = noting
+
+
 def goodput_of_a_resume(root):
-    return float(fit(root, ckpt_path=root / "saved/step=4.ckpt").callback_metrics["throughput/goodput"]), time.time()
+    trainer = fit(root, ckpt_path=root / "saved/step=4.ckpt", extra=[asked := Asked()])
+    return float(trainer.callback_metrics["throughput/goodput"]), asked.times[12], time.time()
 
 
 def test_a_killed_run_is_read_up_to_the_cut_and_goes_on_in_the_same_record(tmp_path):
@@ -66,7 +80,7 @@ def test_a_killed_run_is_read_up_to_the_cut_and_goes_on_in_the_same_record(tmp_p
     with attempt.path.open("a") as file:
         file.write('{"step":7,"seco')
 
-    ((logged, ended),) = ranks.run(1, goodput_of_a_resume, tmp_path)
+    ((logged, asked, ended),) = ranks.run(1, goodput_of_a_resume, tmp_path)
     run = read_run(tmp_path)
     assert [attempt.outcome for attempt in run.attempts] == ["killed", "finished"]
     seconds = run.series["seconds"]
@@ -81,8 +95,7 @@ def test_a_killed_run_is_read_up_to_the_cut_and_goes_on_in_the_same_record(tmp_p
     assert spent["steps that were kept"] >= (first + 8) * STEP
     assert sum(spent.values()) == pytest.approx(run.events[-1].time - run.attempts[0].start.time, abs=0.01)
     assert began - 1 < run.attempts[0].start.time < run.events[-1].time < ended
-    last_step_ended = run.series["time"].values[-1] - run.attempts[0].start.time
-    assert logged == pytest.approx(spent["steps that were kept"] / last_step_ended, rel=0.05)
+    assert logged == pytest.approx(spent["steps that were kept"] / (asked - run.attempts[0].start.time), rel=0.05)
 
 
 class Undoing(Callback):
@@ -96,7 +109,7 @@ class Undoing(Callback):
 
 
 def test_skips_rollbacks_and_validation_are_no_part_of_the_goodput(tmp_path):
-    trainer = fit(tmp_path, extra=[Undoing()], val_check_interval=6, num_sanity_val_steps=1)
+    trainer = fit(tmp_path, extra=[Undoing(), asked := Asked()], val_check_interval=6, num_sanity_val_steps=1)
     run = read_run(tmp_path)
     own, spent = run.series["own"], time_spent(run)
     assert own.steps[~own.kept].tolist() == [2, 6, 7, 8]
@@ -107,9 +120,9 @@ def test_skips_rollbacks_and_validation_are_no_part_of_the_goodput(tmp_path):
     assert run.series["lr"].values.tolist() == [1e-3] * 12
     assert spent["validation"] >= 6 * STEP
     assert spent["steps that were lost"] >= 4 * STEP
-    last_step_ended = run.series["time"].values[-1] - run.attempts[0].start.time
     logged = float(trainer.callback_metrics["throughput/goodput"])
-    assert logged == pytest.approx(spent["steps that were kept"] / last_step_ended, rel=0.05)
+    so_far = asked.times[12] - run.attempts[0].start.time
+    assert logged == pytest.approx(spent["steps that were kept"] / so_far, rel=0.05)
     assert 0 < goodput(spent) < logged
     for line in run.attempts[0].path.read_text().splitlines():
         json.loads(line, parse_constant=pytest.fail)
