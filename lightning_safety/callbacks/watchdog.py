@@ -95,6 +95,7 @@ class _Watch:
         self.durations: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=100))
         self.launcher = os.getppid() if dist.is_torchelastic_launched() else None
         self.noticed: tuple[str, float] | None = None  # the position at which a stall was first seen
+        self.suspected: float | None = None  # since when the records have shown a start-up that does nothing
         self.orphaned: float | None = None  # when the launcher was first missed
         self.activity = Activity()
         self.last_beat = self.awake_since = time.monotonic()
@@ -157,10 +158,11 @@ class _Watch:
             if now - self.last_beat > 2 * self.record.interval + limit / 2:  # native code has held the GIL
                 self.awake_since = now
             self.last_beat = now
-            if self.record.stall and now - self.awake_since > limit and self._start_up_has_failed(limit):
+            suspected, self.suspected = self.suspected or now, None
+            if self.record.stall and now - self.awake_since > limit and self._start_up_has_failed(limit, suspected):
                 self._report(idle, is_fatal=True)
 
-    def _start_up_has_failed(self, limit: float) -> bool:
+    def _start_up_has_failed(self, limit: float, suspected: float) -> bool:
         """A download or the preparing of data may take any time, so a slow rank is not enough.
 
         Nor is one that has yet to come, since nothing tells what it does. The process group's timeout limits that wait.
@@ -178,7 +180,11 @@ class _Watch:
             return False
         # A rank that waits in NCCL keeps a core busy, so only those that are waited for count.
         behind = set(find_behind(everyone))
-        return all(_does_nothing(record, everyone, limit) for record in everyone if record.rank in behind or not behind)
+        if not all(_does_nothing(each, everyone, limit) for each in everyone if each.rank in behind or not behind):
+            return False
+        # As a long wait ends, the records of those that waited are a beat old, and show them behind and dormant.
+        self.suspected = suspected
+        return time.monotonic() - suspected > max(3 * self.record.interval, SHORTEST_STALL / 3)
 
     def _call_everyone(self) -> list[Record]:
         if self.recorder.peers and self.recorder.position[0] == START_UP:

@@ -17,7 +17,7 @@ from lightning_safety.distributed.peers import Peers
 from tests.callbacks import planted
 from tests.callbacks.planted import evidence, verdict
 from tests.diagnosis import logs
-from tests.support import ranks
+from tests.support import ranks, waiting
 from tests.support.monitored import Regression
 
 LIMIT = 1.5
@@ -81,6 +81,7 @@ class Preparing(Regression):
 
 def fit_after(folder, work, timeout=LIMIT):
     watchdog.UNFAMILIAR_STALL = LIMIT
+    waiting.for_all_ranks("start")
     fit(folder, Preparing(work), timeout)
 
 
@@ -124,6 +125,27 @@ def test_only_a_few_ranks_of_a_large_job_read_all_records_in_a_slow_start_up(ran
     slow.finish()
     assert slow.record.stall
     assert bool(looks) == reads
+
+
+def test_one_look_at_a_record_from_the_end_of_a_long_wait_does_not_end_the_job(tmp_path, monkeypatch):
+    monkeypatch.setattr(recorder, "BEAT", 0.01)
+    monkeypatch.setattr(watchdog, "SHORTEST_STALL", 0.03)
+    own, reports = recorder.Recorder(tmp_path, 0, 2, torch.device("cpu")), []
+    own.finish()  # its thread would bring the record up to date
+    other = Record(1, 2, "another host", 1, 0.0, time=time.time(), idle=1000, collectives={"0@0": 3})
+    own.record.idle, own.record.collectives, own.record.stall = 1000, {"0@0": 4}, {"is_fatal": False}
+    watch = watchdog._Watch(own, 600)
+    watch.awake_since -= 1000
+    monkeypatch.setattr(own, "everyone", lambda: [own.record, other])
+    monkeypatch.setattr(watch, "_report", lambda idle, is_fatal: reports.append(is_fatal))
+
+    def look(dormant):
+        time.sleep(0.05)
+        other.dormant = dormant
+        watch._check_start_up(1000)
+        return reports.copy()
+
+    assert [look(1000), look(0), look(1000), look(1000)] == [[], [], [], [True]]
 
 
 def test_neither_a_slow_rank_nor_an_earlier_attempts_error_has_all_ranks_read_all_records(monkeypatch):
