@@ -14,7 +14,7 @@ import sys
 import tempfile
 import time
 import traceback
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -52,9 +52,8 @@ def run(size, function, *args, **kwargs):
 
 def launch(size, function, *args, timeout=TIMEOUT, **kwargs):
     """Each rank's ``Outcome``, for tests in which ranks fail or die. Fails if a rank outlives the timeout."""
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, reserved_port() as port:
         folders = [Path(tempfile.mkdtemp(dir=scratch)) for _ in range(size)]
-        port = free_port()
         processes = [
             SERVER.Process(target=_rank, args=(environment(rank, size, port), folder, function, args, kwargs))
             for rank, folder in enumerate(folders)
@@ -91,10 +90,18 @@ def trainer(kind=None, **options):
     return (kind or Trainer)(**(hardware | quiet | options))
 
 
+@contextmanager
+def reserved_port():
+    """A port that the system gives to nobody else meanwhile, but on which torch's store can listen."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
+
+
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    with reserved_port() as port:
+        return port
 
 
 def environment(rank, size, port):
