@@ -83,7 +83,7 @@ class Straggling(Tuned):
 
     def dawdle(self, where):
         if (self.global_rank, where) == (self.slow_rank, self.where):
-            time.sleep(0.1)
+            time.sleep(0.25)
 
     def train_dataloader(self):
         loaded = list(super().train_dataloader())

@@ -114,9 +114,9 @@ def resume_slowly(folder):
     first = ranks.trainer(max_steps=1, **options)
     first.fit(Visiting(lambda _: None))
     first.save_checkpoint(folder / "run.ckpt")
-    seconds = {"train_dataloader": 1, "batch 0": 1, "batch 2": 30}
+    seconds = {"train_dataloader": 2, "batch 0": 2, "batch 2": 30}
     module = Visiting(lambda point: time.sleep(seconds.get(point, 0)))
-    ranks.trainer(max_steps=3, callbacks=[Watchdog(0.6)], **options).fit(module, ckpt_path=folder / "run.ckpt")
+    ranks.trainer(max_steps=3, callbacks=[Watchdog(1.5)], **options).fit(module, ckpt_path=folder / "run.ckpt")
 
 
 def test_a_resume_may_take_its_time_to_the_first_batch_but_not_to_the_next(tmp_path):
