@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from tests.support import ranks
@@ -5,6 +7,12 @@ from tests.support import ranks
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="count a skipped test as a failed one")
+
+
+def pytest_configure():
+    """With more ranks than cores, a thread of gloo's that wakes would displace the one whose lock it then spins on."""
+    if hasattr(os, "SCHED_BATCH"):  # which the ranks inherit
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def pytest_runtest_setup(item):
