@@ -117,6 +117,10 @@ class Saver:
         if self._hosts.rank == 0:
             self._run_in_order(remove_unless_linked)
 
+    def meet(self) -> None:
+        """Have every rank's next ``wait`` outlast rank 0's removals, or it could go on to pick what is about to go."""
+        self._run_in_order(HostGroup.barrier)
+
     def check(self) -> None:
         """Raise a background failure on all ranks at once, as soon as all have seen it. Does not wait for a save."""
         if self._last_queued is not None and not self._hosts.any([not self._last_queued.done()])[0]:

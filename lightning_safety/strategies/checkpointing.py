@@ -4,7 +4,7 @@ import json
 import logging
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -32,7 +32,8 @@ from lightning_safety.checkpoint.storage.drafts import is_unfinished, sweep
 from lightning_safety.checkpoint.storage.latest import finished_requeue, require_same_checkpoint
 from lightning_safety.checkpoint.storage.paths import AnyPath, is_inside, is_taken, locate
 from lightning_safety.checkpoint.stray_pickles import warn_when_pickled
-from lightning_safety.compat.lightning.checkpoints import before_restore, is_for_requeue, supersedes
+from lightning_safety.compat.intercept import intercepted
+from lightning_safety.compat.lightning.checkpoints import before_restore, end_of_training, is_for_requeue, supersedes
 from lightning_safety.compat.lightning.namespaces import either, matching
 from lightning_safety.distributed.host_group import HostGroup
 from lightning_safety.distributed.topology import Topology
@@ -85,7 +86,7 @@ class Checkpoints:
         self._hosts.each(lambda: stream_in(self._module, reads, device))
         warn_when_pickled(self._module)
 
-    def start_training(self) -> None:
+    def start_training(self, undo: ExitStack) -> None:
         assert self._resume_state is not None
         try_folders(self._trainer, self._hosts)
         self._non_finite_by_design = finite.by_design(self._module)
@@ -94,6 +95,13 @@ class Checkpoints:
                 rank_zero_info(f"fsdp2_safe  {line}")
         self._is_training = True
         self._resume_state.start()
+        undo.enter_context(intercepted(*end_of_training(self._trainer), self._before_last_hooks))
+
+    def _before_last_hooks(self, call_hooks: Callable[[], None]) -> None:
+        """After them it would be too late to meet, since rank 0 alone may take any time there, as for an upload."""
+        assert self.saver is not None
+        self.saver.meet()
+        call_hooks()
 
     def raise_failed_save(self) -> None:
         assert self.saver is not None
@@ -103,7 +111,6 @@ class Checkpoints:
         assert self.saver is not None
         self._is_training = False
         self.saver.finish()
-        self._hosts.barrier()  # else a rank could go on to pick a checkpoint that rank 0 is still removing
 
     def end_run(self) -> None:
         """However the run ends, a save that is under way gets to finish."""

@@ -251,7 +251,7 @@ class FSDP2SafeStrategy(LaunchingStrategy):
     @override
     def on_train_start(self) -> None:
         self._start_loop()
-        self._checkpoints.start_training()
+        self._checkpoints.start_training(self._until_teardown)
         self._stock_callbacks.start_training()
 
     @override

@@ -16,7 +16,7 @@ from lightning_safety.checkpoint import save
 from lightning_safety.checkpoint.storage import drafts, folder, shards
 from lightning_safety.checkpoint.storage.manifest import Manifest, fingerprint
 from lightning_safety.compat.torch.sharding.dtensor import local
-from tests.support import ranks, training
+from tests.support import ranks, training, waiting
 
 BACKGROUND = {"async_checkpoint": True}
 
@@ -122,6 +122,24 @@ def list_after_slow_removals(root):
 
 def test_when_fit_returns_on_any_rank_the_old_checkpoints_are_gone(tmp_path):
     assert ranks.run(2, list_after_slow_removals, tmp_path) == [["step=2.ckpt"]] * 2
+
+
+def stay_in_the_last_hook(root, background):
+    class Upload(Callback):
+        def on_train_end(self, trainer, _):
+            if trainer.is_global_zero:
+                waiting.until((root / "returned").exists)
+
+    checkpointer = ModelCheckpoint(root, "{step}", every_n_train_steps=1)
+    trainer = training.trainer(Upload(), checkpointer, layout={"async_checkpoint": background}, max_steps=2)
+    trainer.fit(training.Module(), training.loader())
+    (root / "returned").touch()
+
+
+@pytest.mark.parametrize("background", [False, True], ids=["foreground", "background"])
+def test_no_rank_waits_for_what_rank_0_does_in_on_train_end(tmp_path, background):
+    outcomes = ranks.launch(2, stay_in_the_last_hook, tmp_path, background, timeout=60)
+    assert [outcome.exitcode for outcome in outcomes] == [0, 0]
 
 
 def change_between_two_saves(root):

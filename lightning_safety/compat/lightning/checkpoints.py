@@ -205,3 +205,8 @@ def supersedes(path: "AnyPath", earlier: "AnyPath") -> bool:
     """Whether both were saved for requeues of one run. The one that a run was loaded from may be another run's."""
     is_beside = path.parent.resolve() == earlier.parent.resolve() and path.name != earlier.name
     return is_beside and is_for_requeue(path) and is_for_requeue(earlier)
+
+
+def end_of_training(trainer: Trainer) -> tuple[Any, str]:
+    """The method that calls all ``on_train_end`` hooks, with its owner."""
+    return trainer.fit_loop, "on_run_end"
