@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -36,17 +36,34 @@ def is_cache(value: object) -> bool:
     return _is_a(value, "transformers.cache_utils", "Cache")
 
 
+def caches_in(arguments: Mapping[str, Any]) -> list[Any]:
+    """Among a model's arguments. transformers 4 also takes a past as a tuple, with each layer's keys and values."""
+    caches, past = list(filter(is_cache, arguments.values())), arguments.get("past_key_values")
+    is_legacy = isinstance(past, tuple | list) and any(layer is not None for layer in past)
+    return [*caches, past] if is_legacy else caches
+
+
+def has_past(cache: Any) -> bool:
+    return not is_cache(cache) or cache.get_seq_length() > 0
+
+
 def converts_cache(model: nn.Module) -> bool:
     """Whether it makes a tuple of the cache that its blocks return, as some models of transformers 4 do."""
     forward = inspect.unwrap(type(model).forward)
     return inspect.isfunction(forward) and "to_legacy_cache" in forward.__code__.co_names
 
 
+def keep_from_converting(cache: Any) -> None:
+    """Have the model return the cache itself, where transformers 4 would make a tuple of it."""
+    if hasattr(cache, "to_legacy_cache"):
+        cache.to_legacy_cache = lambda: cache
+
+
 def hollowed(cache: Any) -> Any:
-    """The cache, which now keeps nothing and never becomes a tuple. None, if blocks reach into caches of its kind."""
-    if not _is_a(cache, "transformers.cache_utils", "DynamicCache"):
+    """The cache, which now keeps nothing. None unless it is empty, and of a kind that blocks only update."""
+    if not _is_a(cache, "transformers.cache_utils", "DynamicCache") or has_past(cache):
         return None
-    cache.update, cache.to_legacy_cache = _hand_back, lambda: cache
+    cache.update = _hand_back
     return cache
 
 

@@ -11,7 +11,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from lightning_safety.compat.transformers.models import converts_cache, find_models, hollowed, is_cache
+from lightning_safety.compat.transformers.models import (
+    caches_in,
+    converts_cache,
+    find_models,
+    hollowed,
+    is_cache,
+    keep_from_converting,
+)
 from lightning_safety.parallel.plan.masks import text_stacks
 from lightning_safety.parallel.plan.structure import Stack
 from lightning_safety.parallel.runtime.documents.packing import Packing
@@ -29,6 +36,8 @@ def watch_calls(
     builds_masks: bool = False,
 ) -> None:
     """Have the models keep packed documents apart, and tell the stacks when a caller wants the cache."""
+    for stack, own_state in states.items():
+        own_state.returns_cache = stack.base is not None and any(map(converts_cache, (stack.owner, stack.base)))
     for model in find_models(module):
         text = text_stacks(module, model)
         state = next((states[each] for each in unpadded if each.model is model), None)
@@ -54,12 +63,10 @@ def _watch_head(model: nn.Module, packing: Packing) -> None:
 def _watch_base(base: nn.Module, states: Sequence[ForwardState], packing: Packing | None) -> None:
     """Set ``keeps_cache`` while the caller has brought a cache, or asks for one outside training."""
     signature = Signature(base)
-    for state in states:
-        state.returns_cache = converts_cache(base)
 
     @around(base)
     def forward(inner: Forward, *args: Any, **kwargs: Any) -> Any:
-        brought = list(filter(is_cache, (*args, *kwargs.values())))
+        brought = caches_in(signature.named(args, kwargs))
         if any(hasattr(cache, _WITHHELD) for cache in brought):
             raise ValueError(
                 "This key/value cache is empty: the forward that made it was split over ranks or recomputed. To get "
@@ -79,4 +86,5 @@ def without_cache(state: ForwardState, _name: str, argument: Any) -> Any:
     if not is_cache(argument):
         return argument
     setattr(argument, _WITHHELD, True)
+    keep_from_converting(argument)  # which would lose the mark
     return hollowed(argument) if state.returns_cache else None

@@ -22,7 +22,7 @@ from torch.distributed.fsdp import FSDPModule
 from lightning_safety.compat.transformers.attention import uses_attention_interface
 from lightning_safety.compat.transformers.config import attention_of
 from lightning_safety.compat.transformers.masks import IMPLEMENTATIONS, DeferredMask, deferred_masks
-from lightning_safety.compat.transformers.models import IGNORE_INDEX, is_cache, setting
+from lightning_safety.compat.transformers.models import IGNORE_INDEX, caches_in, has_past, setting
 from lightning_safety.parallel.plan import traits
 from lightning_safety.parallel.plan.masks import carried_state, why_mask_is_needed
 from lightning_safety.parallel.plan.structure import Stack
@@ -114,7 +114,7 @@ class Packing:
         if self._call is None or (documents := self._call.documents) is None:
             return args, kwargs
         given, changes = signature.named(args, kwargs), dict[str, Any]()
-        if "use_cache" in signature.names and not any(map(is_cache, given.values())):
+        if "use_cache" in signature.names and not caches_in(given):
             changes["use_cache"] = False
         if self._call.made is not None:
             if given.get("attention_mask") is None:  # or transformers would lay the documents over its plain rule
@@ -133,7 +133,7 @@ class Packing:
         if self._config is None or attention_of(self._config) not in IMPLEMENTATIONS:
             return False
         wants_weights = given.get("output_attentions") or self._config.output_attentions
-        return not (wants_weights or any(map(is_cache, given.values())))
+        return not (wants_weights or caches_in(given))
 
     def _drops_padding(self, given: Mapping[str, Any]) -> bool:
         mask, labels = given.get("attention_mask"), given.get("labels")
@@ -264,7 +264,7 @@ def _find_documents(given: Mapping[str, Any], causal: bool | None) -> _Documents
         return None
     if mask is not None and not (isinstance(mask, Tensor) and mask.shape[1:] == (length,)):
         return None
-    if any(cache.get_seq_length() for cache in filter(is_cache, given.values())):
+    if any(map(has_past, caches_in(given))):
         return None
 
     real = torch.ones_like(positions, dtype=torch.bool) if mask is None else mask != 0
