@@ -184,7 +184,7 @@ class _Watch:
             return False
         # As a long wait ends, the records of those that waited are a beat old, and show them behind and dormant.
         self.suspected = suspected
-        return time.monotonic() - suspected > max(3 * self.record.interval, SHORTEST_STALL / 3)
+        return self.last_beat - suspected > max(3 * self.record.interval, SHORTEST_STALL / 3)
 
     def _call_everyone(self) -> list[Record]:
         if self.recorder.peers and self.recorder.position[0] == START_UP:
