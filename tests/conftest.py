@@ -1,4 +1,5 @@
 import os
+from contextlib import suppress
 
 import pytest
 
@@ -11,7 +12,7 @@ def pytest_addoption(parser):
 
 def pytest_configure():
     """With more ranks than cores, a thread of gloo's that wakes would displace the one whose lock it then spins on."""
-    if hasattr(os, "SCHED_BATCH"):  # which the ranks inherit
+    with suppress(AttributeError, OSError):  # the ranks inherit the policy, where the system has and allows it
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
