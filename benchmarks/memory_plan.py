@@ -127,6 +127,7 @@ def predict(case):
 class Training(L.LightningModule):
     def __init__(self, case):
         super().__init__()
+        torch.manual_seed(0)  # the experts' memory depends on how the router happens to choose
         self.model = AutoModelForCausalLM.from_config(case.config)
         if case.lora_rank:
             lora = LoraConfig(r=case.lora_rank, target_modules="all-linear")
