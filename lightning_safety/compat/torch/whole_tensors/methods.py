@@ -30,6 +30,7 @@ from lightning_safety.compat.torch.whole_tensors.gathering import (
     reduced,
     spread,
 )
+from lightning_safety.compat.torch.whole_tensors.stripes import keep_stripes
 
 _READS = "item tolist numpy __bool__ __float__ __int__ __index__"
 _SCALAR_READS = "__format__ clone"  # self.log clones its value on every rank, and a progress bar reads it on one
@@ -71,6 +72,7 @@ def _install() -> None:
             setattr(
                 DTensor, name, _method(getattr(DTensor, name), applies, partial(instead, getattr(Tensor, name, None)))
             )
+    keep_stripes()
     dispatcher: Any = DTensor._op_dispatcher
     dispatcher.redistribute_local_args = partial(_redistribute, dispatcher.redistribute_local_args)
     replace_body(clip_grad._get_total_norm, _total_norm)
