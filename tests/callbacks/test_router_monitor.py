@@ -204,6 +204,7 @@ def compare_compiled():
 
 
 @pytest.mark.slow
+@needs_interface
 def test_compiled_models_are_counted_too_with_no_more_graphs():
     watched, unwatched = ranks.run(2, compare_compiled)[0]
     assert 0 < watched <= unwatched
