@@ -13,7 +13,12 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 from torch.distributed.tensor import DTensor, Shard
 
 from lightning_safety.compat.torch.sharding.dtensor import local, quiet_gathers
-from lightning_safety.compat.torch.sharding.fsdp import ensure_mean, outside_inference_mode, units_in
+from lightning_safety.compat.torch.sharding.fsdp import (
+    ensure_mean,
+    explaining_uneven_splits,
+    outside_inference_mode,
+    units_in,
+)
 from lightning_safety.compat.torch.sharding.uneven import cut_unevenly
 from lightning_safety.diagnosis.ranks import name_ranks
 from lightning_safety.distributed.mesh import Mesh
@@ -83,17 +88,18 @@ def shard(unit: nn.Module, mesh: DeviceMesh, left_out: Set[nn.Parameter], option
     offload = CPUOffloadPolicy(pin_memory=mesh.device_type != "cpu") if options.cpu_offload else OffloadPolicy()
     stacks, ranks = list(_stacked_weights(unit, left_out)), mesh.size(mesh.ndim - 1)
     cuts = {weight: Shard(_even_dim(weight, ranks)) for *_, weight in stacks}
-    fully_shard(
-        unit,
-        mesh=mesh,
-        shard_placement_fn=cuts.get,
-        # The root's weights are the first that backward needs.
-        reshard_after_forward=options.reshard_after_forward and not isinstance(unit, Root),
-        # FSDP would cast every input, the fp32 rotary tables of some models included.
-        mp_policy=MixedPrecisionPolicy(options.compute_dtype, reduce_dtype, cast_forward_inputs=False),
-        offload_policy=offload,
-        ignored_params=set(left_out),
-    )
+    with explaining_uneven_splits():
+        fully_shard(
+            unit,
+            mesh=mesh,
+            shard_placement_fn=cuts.get,
+            # The root's weights are the first that backward needs.
+            reshard_after_forward=options.reshard_after_forward and not isinstance(unit, Root),
+            # FSDP would cast every input, the fp32 rotary tables of some models included.
+            mp_policy=MixedPrecisionPolicy(options.compute_dtype, reduce_dtype, cast_forward_inputs=False),
+            offload_policy=offload,
+            ignored_params=set(left_out),
+        )
     for module, name, weight in stacks:
         if hasattr(module, "num_experts") and _is_better_cut_by_rows(weight, ranks):
             cut_unevenly(unit, module.get_parameter(name), weight)

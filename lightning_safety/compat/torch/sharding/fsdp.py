@@ -136,6 +136,21 @@ def reduce_missing_gradients(unit: Any, note_used: Callable[[nn.Parameter], None
     group.post_backward = post_backward
 
 
+@contextmanager
+def explaining_uneven_splits() -> Iterator[None]:
+    """Goes around ``fully_shard``. torch 2.7 cuts rows that are split already only if all ranks get equally many."""
+    try:
+        yield
+    except NotImplementedError as error:
+        if not str(error).startswith("FSDP+TP sharding does not support uneven sharding"):
+            raise
+        raise ValueError(
+            f"torch {torch.__version__} cannot shard a weight that tensor parallelism splits unless the ranks divide "
+            f"its output features: {str(error).partition(': ')[2].rstrip('.')}. Run `pip install --upgrade torch`, "
+            "use a number of ranks that divides them, or use context_parallel_size instead of tensor_parallel_size."
+        ) from error
+
+
 _summing: set[dist.ProcessGroup] = set()
 
 
