@@ -101,6 +101,12 @@ def from_stored(data: Tensor, statistics: Mapping[str, Tensor]) -> tuple[Quantiz
 
 def _contents(data: Tensor, state: Any) -> tuple[Quantized, Format, torch.Size]:
     codes, form = data.flatten().view(torch.uint8), Format(state.quant_type, False, state.dtype, None, state.blocksize)
+    if data.is_floating_point() and len(codes) != (state.shape.numel() + 1) // 2:
+        raise ValueError(
+            f"The codes of a 4-bit weight were cast to {data.dtype} as if they were numbers, which destroys them. "
+            "transformers 4.51 does that to a folder whose bnb_4bit_quant_storage is not the model's dtype. Load the "
+            "model with lightning_safety.from_pretrained in configure_model, and do not cast it."
+        )
     if not state.nested:
         return with_scales(codes, state.absmax.float(), form), form, state.shape
     if state.state2.blocksize == NESTED_BLOCK and state.state2.code.equal(scale_levels(data.device)):

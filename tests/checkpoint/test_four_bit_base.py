@@ -17,6 +17,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from lightning_safety import from_pretrained
 from lightning_safety.checkpoint.hf.pretrained import streaming
 from lightning_safety.measure.flops import flop_model
+from lightning_safety.parallel.four_bit.adoption import adopt
 from lightning_safety.parallel.four_bit.marks import mark_of
 from tests.parallel.test_four_bit import UNPROVED, needs_stacks
 from tests.support import architectures, models, parity, qlora, ranks
@@ -173,6 +174,19 @@ def test_the_start_up_lines_say_that_experts_in_flat_matrices_are_not_quantized(
     (outcome,) = ranks.launch(1, start_up, tmp_path, by_us, target_modules=["Wqkv"])
     assert f"{count:,} weights of experts are NOT quantized" in outcome.output
     assert outcome.error is None
+
+
+def test_codes_that_were_cast_are_refused_and_read_correctly_from_their_folder(tmp_path):
+    model = by_transformers(saved(tmp_path / "base"), four_bit(bnb_4bit_quant_storage="bfloat16"))
+    model.save_pretrained(tmp_path)
+    with streaming():
+        streamed = from_pretrained(tmp_path).model.layers[0].mlp.up_proj.weight
+    weight = model.model.layers[0].mlp.up_proj.weight
+    assert mark_of(streamed).dequantized().cpu().equal(dequantize_4bit(weight.data, weight.quant_state).cpu())
+
+    weight.data = weight.data.float()  # as transformers 4.51 loads that folder
+    with pytest.raises(ValueError, match=r"were cast to torch\.float32"):
+        adopt(model)
 
 
 def loaded_early(folder):
