@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import default_collate
 
 from lightning_safety.compat.bitsandbytes import Format
+from lightning_safety.compat.transformers.masks import can_defer_masks
 from lightning_safety.parallel.four_bit.loading import pack_whole
 from lightning_safety.parallel.four_bit.marks import Mark
 from lightning_safety.parallel.four_bit.packed import Packed
@@ -22,6 +23,7 @@ from tests.support.layouts import CP, OFFLOAD, RECOMPUTE, SP, TP
 from tests.support.qlora import UNEVEN, UNEVEN_EXPERTS, WHOLE_BLOCKS, by_transformers, by_us, four_bit, saved
 
 UNPROVED = {"verify": False}
+UNPADDED = {"padding_free": True} if can_defer_masks() else {}  # from transformers 4.53 on
 EXPERTS_ARE_STACKED = int(transformers.__version__.split(".")[0]) >= 5
 needs_stacks = pytest.mark.skipif(not EXPERTS_ARE_STACKED, reason="transformers 4 has a module for each expert")
 
@@ -84,10 +86,18 @@ def test_every_layout(tmp_path, family, sizes):
     on_ranks(2, *(partial(check, folder, layout, four_bit()) for layout in layouts))
 
 
+def refuses_uneven_rows(folder):
+    with pytest.raises(ValueError, match=r"size 106 .* into 4 shards\. Run `pip install --upgrade torch`"):
+        check(folder, SP | UNPROVED, four_bit())
+
+
 @pytest.mark.slow
 def test_three_ranks_and_four(tmp_path):
     dense, experts = saved(tmp_path / "dense", **UNEVEN), saved(tmp_path / "experts", "mixtral", **UNEVEN_EXPERTS)
     on_ranks(3, partial(check, dense, {}, four_bit("fp4")), partial(check, experts, {}, four_bit(double=False)))
+    if torch.__version__ < "2.8":  # which cannot cut 106 rows twice
+        on_ranks(4, partial(refuses_uneven_rows, dense))
+        dense = saved(tmp_path / "even", **UNEVEN | {"intermediate_size": 108})
     on_ranks(4, partial(check, dense, SP | UNPROVED, four_bit()), partial(check, experts, TP | UNPROVED, four_bit()))
 
 
@@ -97,7 +107,7 @@ def test_options(tmp_path):
     on_ranks(
         2,
         partial(check, folder, SP | OFFLOAD | UNPROVED | {"activation_checkpointing": "offload"}, four_bit()),
-        partial(check, folder, UNPROVED | {"padding_free": True, "activation_checkpointing": "selective"}, four_bit()),
+        partial(check, folder, UNPROVED | UNPADDED | {"activation_checkpointing": "selective"}, four_bit()),
         # A list of one's own replaces the default, so the head is quantized too.
         partial(check, folder, {"fused_loss": True}, four_bit(llm_int8_skip_modules=["k_proj"])),
         partial(check, folder, {}, four_bit(), lora={"use_dora": True}),
@@ -109,7 +119,8 @@ def test_models_that_are_quantized_already(tmp_path):
     folder, gpt2 = saved(tmp_path / "llama", **UNEVEN), saved(tmp_path / "gpt2", "gpt2")
     experts = saved(tmp_path / "experts", "mixtral", **UNEVEN_EXPERTS)
     in_bf16, conv1d = four_bit(bnb_4bit_quant_storage="bfloat16"), {"target_modules": ["c_attn", "c_proj"]}
-    by_transformers(folder, in_bf16).save_pretrained(tmp_path / "llama-4bit")
+    stored = in_bf16 if EXPERTS_ARE_STACKED else four_bit()  # transformers 4 would load the codes cast to fp32
+    by_transformers(folder, stored).save_pretrained(tmp_path / "llama-4bit")
     by_transformers(gpt2, four_bit()).save_pretrained(tmp_path / "gpt2-4bit")
     on_ranks(
         2,

@@ -7,6 +7,7 @@ from torch.utils.data import default_collate
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from lightning_safety import from_pretrained
+from lightning_safety.checkpoint.hf.pretrained import _streaming
 from tests.support import models, parity, ranks
 
 UNEVEN = {"hidden_size": 72, "intermediate_size": 106, "head_dim": 18}  # of which neither halves nor rows are blocks
@@ -25,12 +26,16 @@ def four_bit(quant_type="nf4", double=True, **others):
     )
 
 
+def allow_any_cpu():
+    if transformers.__version__.startswith("4."):  # which dates from before bitsandbytes ran on any CPU
+        transformers.integrations.validate_bnb_backend_availability = lambda **_: True
+
+
 def by_transformers(folder, settings, experts=False):
     """With ``experts``, each stack of them goes through bitsandbytes as one tensor."""
     from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 
-    if transformers.__version__.startswith("4."):  # which dates from before bitsandbytes ran on any CPU
-        transformers.integrations.validate_bnb_backend_availability = lambda **_: True
+    allow_any_cpu()
     given = {"quantization_config": settings} if settings else {}
     model = AutoModelForCausalLM.from_pretrained(folder, torch_dtype="auto", device_map=ranks.DEVICE, **given)
     for stack in (w for name, w in model.named_parameters() if experts and w.ndim == 3 and "conv" not in name):
@@ -40,6 +45,8 @@ def by_transformers(folder, settings, experts=False):
 
 
 def by_us(folder, settings):
+    if not _streaming.get():  # outside configure_model it is transformers that quantizes
+        allow_any_cpu()
     return from_pretrained(folder, quantization_config=settings)
 
 

@@ -12,6 +12,7 @@ from lightning_safety.checkpoint.storage.manifest import fingerprint
 from lightning_safety.cli import main
 from tests.checkpoint.base.test_small_checkpoints import Adapted, fit, left_out, restored, weights
 from tests.checkpoint.test_load import edit_files
+from tests.parallel.experts.cases import HAS_INTERFACE
 from tests.support import models, qlora, ranks, training
 
 pytest.importorskip("bitsandbytes")
@@ -46,7 +47,7 @@ def save_and_restore(root):
         assert len(left_out(path)) >= sum(not p.requires_grad for p in module.parameters()), name
         with torch.no_grad():
             logits[name] = module.model.eval()(TOKENS).logits.tolist()
-        layout = {"expert_parallel_size": 2} if name == "mixtral" else {}
+        layout = {"expert_parallel_size": 2} if name == "mixtral" and HAS_INTERFACE else {}  # from transformers 5 on
         assert not training.differences(restored(Tuner(str(root / name), **given), path, **layout), at_save)
         if name == "llama":
             module.model.get_base_model().model.layers[1].mlp.up_proj.base_layer.weight_codes.data.zero_()

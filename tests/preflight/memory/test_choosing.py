@@ -14,6 +14,7 @@ from transformers import AutoConfig, LlamaForCausalLM
 from benchmarks.memory_plan import Case, Training
 from lightning_safety import FSDP2SafeStrategy
 from lightning_safety.cli import main
+from lightning_safety.compat.transformers.masks import can_defer_masks
 from lightning_safety.parallel.options import Options
 from lightning_safety.preflight.memory import advice, search
 from lightning_safety.preflight.memory.layouts import cost
@@ -99,13 +100,14 @@ def test_the_printed_lines_train_the_model(plan):
 
 @pytest.mark.slow
 def test_given_flags_are_held(plan, one_offer):
-    status, answer = plan(ONE_LAYER, 4, 24, 4096, "--sequence-parallel", "--cp-size=2", "--padding-free")
+    unpadded = ["--padding-free"] * can_defer_masks()  # from transformers 4.53 on
+    status, answer = plan(ONE_LAYER, 4, 24, 4096, "--sequence-parallel", "--cp-size=2", *unpadded)
     assert status == 0
     assert answer["flags"] == [
         *["--tp-size", "2", "--cp-size", "2"],
         "--sequence-parallel",
         "--fused-loss",
-        "--padding-free",
+        *unpadded,
     ]
 
 

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from lightning_safety.cli import main
+from lightning_safety.compat.transformers.masks import can_defer_masks
 
 JOB = {"--devices": 64, "--gpu-memory": 80, "--tp-size": 4, "--seq-length": 4096, "--micro-batch-size": 2}
 LLAMA = {"model_type": "llama", "hidden_size": 2048, "intermediate_size": 4096, "num_hidden_layers": 24}
@@ -63,13 +64,14 @@ def test_state_that_no_gpu_can_hold_is_sent_to_the_host(plan):
 
 @pytest.mark.slow
 def test_a_row_too_long_for_recomputation_alone_is_offered_offloading(plan):
-    job = ["--devices=1", "--tp-size=1", "--micro-batch-size=1", "--seq-length=400000", "--padding-free"]
+    unpadded = ["--padding-free"] * can_defer_masks()  # from transformers 4.53 on
+    job = ["--devices=1", "--tp-size=1", "--micro-batch-size=1", "--seq-length=400000", *unpadded]
     status, output, _ = plan(*job, "--fused-loss", "--enable-grad-ckpt", "--json")
     answer = json.loads(output)
     layout = answer["layouts"][0]
-    assert (status, layout["flags"]) == (1, ["--offload-activations", "--fused-loss", "--padding-free"])
+    assert (status, layout["flags"]) == (1, ["--offload-activations", "--fused-loss", *unpadded])
     assert layout["host_gib"] - answer["host_gib"] == pytest.approx(24 * 400_000 * 2048 * 2 / 2**30, rel=0.03)
-    assert "padding_free has nothing to drop" in answer["assumptions"][-1]
+    assert ("padding_free has nothing to drop" in answer["assumptions"][-1]) == bool(unpadded)
     assert plan(*job, *layout["flags"])[0] == 0
 
 
