@@ -9,7 +9,7 @@ from lightning_safety.checkpoint.contents import OPTIMIZERS
 from lightning_safety.checkpoint.interop.numbering import by_position
 from lightning_safety.checkpoint.optimizer import set_optimizer_state
 from lightning_safety.checkpoint.randomness import random_state
-from lightning_safety.compat.lightning.loading import progress_within_epoch
+from lightning_safety.compat.lightning.loading import progress_at_epoch_end, progress_within_epoch
 from lightning_safety.strategies.precision import ShardedPrecision
 from lightning_safety.strategies.resume import Position, ResumeState
 
@@ -32,8 +32,9 @@ def resume(checkpoint: Mapping[str, Any], trainer: Trainer, state: ResumeState |
 
 
 def _position_in(checkpoint: Mapping[str, Any], trainer: Trainer) -> Position | None:
-    """Within an epoch, as far as Lightning records it: so many batches of unknown size, and no random numbers."""
-    if (progress := progress_within_epoch(checkpoint, trainer.accumulate_grad_batches)) is None:
+    """As far as Lightning records it: so many batches of unknown size, and no random numbers."""
+    within_epoch = progress_within_epoch(checkpoint, trainer.accumulate_grad_batches)
+    if (progress := within_epoch or progress_at_epoch_end(checkpoint, trainer)) is None:
         return None
     random = random_state(trainer.strategy.root_device, [])
     return Position(

@@ -174,6 +174,30 @@ def progress_within_epoch(checkpoint: Mapping[str, Any], accumulated: int) -> di
     }
 
 
+def progress_at_epoch_end(checkpoint: Mapping[str, Any], trainer: Trainer) -> dict[str, int] | None:
+    """The start of the next epoch, if the checkpoint is from after an epoch's last batch and Lightning would miss it.
+
+    Lightning 2.4 would train on a batch of the finished epoch again. With ``max_steps``, later ones still go through
+    an epoch that has ended once more, count it twice, and so shuffle the next one otherwise.
+    """
+    if (fit := checkpoint.get("loops", {}).get("fit_loop")) is None or fit["state_dict"].get("combined_loader"):
+        return None
+    batches, epochs = fit["epoch_loop.batch_progress"], fit["epoch_progress"]["current"]
+    if not batches["is_last_batch"] or batches["current"]["ready"] != batches["current"]["processed"]:
+        return None
+    has_left_the_epoch = epochs["processed"] == epochs["started"]
+    counts_twice = has_left_the_epoch and trainer.max_steps != -1
+    if hasattr(trainer.fit_loop.epoch_loop, "restarted_on_train_batch_end") and not counts_twice:
+        return None
+    logged = fit["epoch_loop.state_dict"].get("_batches_that_stepped", 0)
+    return {
+        "epoch": epochs["started"],
+        "batches": 0,
+        "total_batches": batches["total"]["processed"],
+        "logger_step": logged + (not has_left_the_epoch),
+    }
+
+
 def _file_of(thing: Any) -> Any:
     return sys.modules[thing.__module__]
 

@@ -30,7 +30,9 @@ class Parallel(runs.Learner):
         for block in self.model.blocks:
             if self.device_mesh["tensor_parallel"].size() > 1:
                 styles = {"up": ColwiseParallel(), "down": RowwiseParallel()}
+                is_trained = block.up.weight.requires_grad
                 parallelize_module(block, self.device_mesh["tensor_parallel"], styles)
+                block.up.weight.requires_grad_(is_trained)  # torch 2.7 has just thawed it
             fully_shard(block, mesh=self.device_mesh["data_parallel"])
         fully_shard(self.model, mesh=self.device_mesh["data_parallel"])
 
@@ -116,6 +118,34 @@ def test_every_kind_does_in_any_layout_and_from_any_point_of_an_epoch(tmp_path, 
     ranks.run(
         2, write_and_resume, tmp_path, list(WRITERS), [{}, TP | OFFLOAD], 2, ["step=2", "step=4", "after"], groups
     )
+
+
+class Validated(runs.Learner):
+    def validation_step(self, rows):
+        self.loss(rows)
+
+    def val_dataloader(self):
+        return runs.loader(2)
+
+
+def resume_from_the_end_of_an_epoch(folder):
+    moments = {
+        "last batch": {"every_n_train_steps": 4},
+        "validation": {"save_on_train_epoch_end": False},
+        "epoch": {"save_on_train_epoch_end": True},
+    }
+    for name, moment in moments.items():
+        runs.trainer("ddp", ModelCheckpoint(folder, name, **moment), max_epochs=1).fit(Validated(), runs.loader(2))
+        for limit in ({"max_steps": 8}, {"max_epochs": 2}):
+            print(name, limit)  # shown if it fails
+            trainer = runs.trainer(runs.ours(), **limit)
+            trainer.fit(module := Validated(seed=1), runs.loader(2), ckpt_path=folder / f"{name}.ckpt")
+            runs.assert_same_weights(module, runs.reference(UNBROKEN))
+
+
+@pytest.mark.slow
+def test_a_finished_epoch_is_followed_by_the_next(tmp_path):
+    ranks.run(2, resume_from_the_end_of_an_epoch, tmp_path)
 
 
 def write_in_two_dimensions(folder):
