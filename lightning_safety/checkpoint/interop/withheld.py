@@ -2,12 +2,13 @@
 
 import io
 import pickle
+import pkgutil
 from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
 
-from lightning_safety.checkpoint.storage.pickles import DataUnpickler, ForeignTypeError
+from lightning_safety.checkpoint.storage.pickles import PLAIN_DATA, DataUnpickler, ForeignTypeError
 from lightning_safety.compat.torch.checkpoint import load_archive
 from lightning_safety.compat.torch.stock_checkpoint import REBUILD_FROM_TYPE, TENSOR_PARTS, rebuild_from_type
 
@@ -28,8 +29,20 @@ class _Withheld:
     __init__ = __setstate__ = __setitem__ = add = append = extend = _ignore
 
 
+class _Getattr(_Withheld):
+    """Pickle's protocol 2 spells a name inside a class as a call of ``getattr``, as for an older SWALR's formula."""
+
+    name = "builtins.getattr"
+
+    def __new__(cls, owner: Any = None, attribute: Any = None, *rest: Any, **kwargs: Any) -> Any:
+        is_name = isinstance(owner, type) and issubclass(owner, _Withheld) and isinstance(attribute, str)
+        if is_name and (name := f"{owner.name}.{attribute}") in PLAIN_DATA:
+            return pkgutil.resolve_name(name)
+        return super().__new__(cls)
+
+
 def _withheld(name: str) -> type[_Withheld]:
-    return type("Withheld", (_Withheld,), {"name": name})
+    return _Getattr if name == _Getattr.name else type("Withheld", (_Withheld,), {"name": name})
 
 
 def _tensor_of_type(rebuild: Any, kind: type, *rest: Any) -> Any:

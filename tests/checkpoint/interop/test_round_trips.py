@@ -1,12 +1,15 @@
 """State that our strategy keeps in a form of its own, handed from DDP to it and back."""
 
+import io
 from functools import partial
 from importlib.util import find_spec
 
 import pytest
 import torch
 from lightning.pytorch import callbacks
+from torch.optim.swa_utils import SWALR
 
+from lightning_safety.checkpoint.interop.withheld import load_withholding, withheld_in
 from lightning_safety.checkpoint.optimizer import optimizer_state, set_optimizer_state
 from tests.checkpoint.interop import runs
 from tests.strategies.test_optimizers import Combined, low_bit, pair
@@ -56,6 +59,13 @@ needs_torchao = pytest.mark.skipif(not find_spec("torchao"), reason="needs torch
 )
 def test_the_run_ends_as_an_unbroken_one(tmp_path, make_optimizer, make_callbacks):
     ranks.run(2, hand_over, tmp_path, make_optimizer, make_callbacks)
+
+
+def test_of_what_lies_inside_a_class_only_the_formulas_of_an_older_swalr_are_read():
+    torch.save([SWALR._cosine_anneal, SWALR.get_lr, getattr], stream := io.BytesIO())
+    formula, *others = load_withholding(io.BytesIO(stream.getvalue()))
+    assert formula is SWALR._cosine_anneal
+    assert [withheld_in(other) for other in others] == [["builtins.getattr"]] * 2
 
 
 def hand_a_combined_optimizer_to_ddp(folder):
