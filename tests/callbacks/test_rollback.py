@@ -288,7 +288,8 @@ def resume_from_a_bad_stretch(layout, folder, **options):
     resumed = fit(
         Learner(DATA), [Plant(spoil, range(60)), *(again := callbacks())], layout, "last", max_steps=40, **options
     )
-    first = 37 if lightning.__version__.startswith("2.4.") else 38  # which gives its loggers the last number again
+    # Lightning 2.4 gives its loggers the last number again, unless our strategy does the resuming.
+    first = 37 if lightning.__version__.startswith("2.4.") and layout != "safe_dp" else 38
     assert history(again[0]) == [(13, 10), (first, first), (first + 1, first)]
     assert held_out_loss(monitored.weights(resumed)) < 1
 
