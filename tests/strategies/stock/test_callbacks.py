@@ -7,12 +7,14 @@ from functools import partial
 from itertools import chain
 from pathlib import Path
 
+import lightning
 import pytest
 import torch
 from lightning.fabric.utilities.spike import TrainingSpikeException
 from lightning.pytorch import callbacks, loggers, profilers
 from lightning.pytorch.tuner import Tuner
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
+from packaging.version import Version
 from torch.utils.data import DataLoader
 
 from lightning_safety.strategies.stock import exception_saves
@@ -21,6 +23,7 @@ from tests.support import lines, models, parity, ranks
 from tests.support.layouts import RECOMPUTE, TP
 
 SHIPPED = [*callbacks.__all__, *profilers.__all__, *loggers.__all__, *(name for name in vars(Tuner) if name[0] != "_")]
+LIGHTNING = Version(lightning.__version__)
 
 pytestmark = pytest.mark.slow
 
@@ -209,7 +212,9 @@ def watching(options):
     assert lines.rank() or any("DeviceStatsMonitor" in key for key in logger.rows[0] | logger.rows[1])
     shown = {"enable_progress_bar": True, "enable_model_summary": True}
     side_by_side(options, lambda: [callbacks.TQDMProgressBar()], Logging, **shown)
-    side_by_side(options, lambda: [callbacks.RichProgressBar(), callbacks.RichModelSummary()], Logging, **shown)
+    # Before 2.5.3, Lightning's own rich bar fails with today's rich.
+    bar = callbacks.RichProgressBar if Version("2.5.3") <= LIGHTNING else callbacks.TQDMProgressBar
+    side_by_side(options, lambda: [bar(), callbacks.RichModelSummary()], Logging, **shown)
 
 
 def detects_spikes(options):
@@ -239,9 +244,16 @@ def writes_predictions(options):
     assert ours.found == {row: plain.found[row] for row in range(index, 5, size)}
 
 
+class Finder(callbacks.LearningRateFinder):
+    def lr_find(self, trainer, module):
+        super().lr_find(trainer, module)
+        if trainer.world_size == 1 and Version("2.6") > LIGHTNING:
+            trainer.fit_loop._combined_loader = None  # or a stock Trainer would read on from where the search ended
+
+
 def finds_the_learning_rate(options):
     search = {"min_lr": 1e-3, "max_lr": 0.3, "early_stop_threshold": None}
-    finder = partial(callbacks.LearningRateFinder, num_training_steps=14, update_attr=False, **search)
+    finder = partial(Finder, num_training_steps=14, update_attr=False, **search)
     ours, plain = side_by_side(options, lambda: [finder()], Logging, max_epochs=5)
     found, expected = (module.trainer.callbacks[0].optimal_lr.results for module in (ours, plain))
     assert found["lr"] == expected["lr"]
