@@ -1,6 +1,7 @@
 """A script as a user would write it, for real launchers: ``job.py ROOT STRATEGY FAULT RANK``."""
 
 import math
+import os
 import sys
 import time
 
@@ -26,6 +27,8 @@ def main(root, strategy, fault, rank):
     trainer = L.Trainer(
         accelerator="cpu", devices=2, strategy=strategy, default_root_dir=root, callbacks=callbacks, **options
     )
+    if os.environ.get("TORCHELASTIC_RESTART_COUNT") == os.environ.get("RANK") == "1":
+        time.sleep(3)  # so that rank 0 looks for this rank's address while the store still has the old one
     try:
         trainer.fit(Regression(20, disturb))
     except SystemExit:

@@ -17,12 +17,13 @@ from typing_extensions import override
 from lightning_safety.callbacks._shared.monitor import health_summary
 from lightning_safety.callbacks._shared.protocol import step_control
 from lightning_safety.callbacks._shared.records.journal import beginning_of, open_journal
+from lightning_safety.callbacks._shared.records.reconnecting import connect_afresh
 from lightning_safety.callbacks._shared.records.recorder import START_UP, Recorder
 from lightning_safety.callbacks._shared.records.restarts import GaveUp, local_root, shared_name
 from lightning_safety.compat.intercept import intercepted
 from lightning_safety.compat.lightning.loop.fetching import end_of_batch
 from lightning_safety.compat.lightning.namespaces import extends_both
-from lightning_safety.compat.lightning.start import count_nodes
+from lightning_safety.compat.lightning.start import before_connecting, count_nodes
 from lightning_safety.diagnosis import records
 from lightning_safety.diagnosis.redaction import redact
 from lightning_safety.report.writing import new_name
@@ -166,3 +167,11 @@ def _record_for_spawned_rank(trainer: Trainer, exception: ProcessException) -> N
         record = records.read(runs[-1] / f"rank{exception.error_index}.json")
         record.errors = [redact(str(exception), ())]
         record.write(runs[-1])
+
+
+def _prepare_for_restarts(trainer: Trainer) -> None:
+    if any(isinstance(callback, RecordingCallback) for callback in trainer.callbacks):  # type: ignore[attr-defined]
+        connect_afresh(trainer)
+
+
+before_connecting(_prepare_for_restarts)
